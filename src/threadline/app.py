@@ -1,0 +1,126 @@
+"""`App`: where agents are declared, and the ASGI application that serves them."""
+
+import os
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar, Unpack, overload
+
+from starlette.routing import Router
+from starlette.types import Receive, Scope, Send
+
+from threadline.core.commands import IfBusy, Receipt, parse_command
+from threadline.core.errors import StartupError, ThreadlineError
+from threadline.core.limits import through_json
+from threadline.core.messages import Part
+from threadline.node import Node, Settings, start_node
+from threadline.runtime.agent import Agent, AgentFunction, AgentSettings
+from threadline.server.responses import problem_response
+from threadline.server.routes import Authenticate
+
+_F = TypeVar("_F", bound=AgentFunction)
+
+
+class App:
+    """A set of agents. Run it with `threadline serve`, or mount it in another ASGI application.
+
+    `db` is the path of a SQLite file. It defaults to `$THREADLINE_DB`, then to `threadline.db`.
+    `default_agent` answers a send that names none, and defaults to the first agent declared.
+    `authenticate` takes a Starlette request and returns the user's id, or None to refuse it.
+    """
+
+    def __init__(
+        self,
+        *,
+        db: str | os.PathLike[str] | None = None,
+        default_agent: str | None = None,
+        authenticate: Authenticate | None = None,
+    ) -> None:
+        self._db = None if db is None else os.fspath(db)
+        self._default_agent = default_agent
+        self._authenticate = authenticate
+        self._agents: list[Agent] = []
+        self._node: Node | None = None
+
+    @overload
+    def agent(self, function: _F, /, **settings: Unpack[AgentSettings]) -> _F: ...
+
+    @overload
+    def agent(self, /, **settings: Unpack[AgentSettings]) -> Callable[[_F], _F]: ...
+
+    def agent(self, function: Any = None, /, **settings: Unpack[AgentSettings]) -> Any:
+        """Declares an agent: an async function, or an async generator of text, that takes a `Run`.
+
+        `timeout_seconds` bounds the whole run and `idle_seconds` the time between its events. `concurrency` is how
+        many of its runs one process executes at once; the rest wait their turn.
+        """
+
+        if function is None:
+            return lambda function: self.agent(function, **settings)
+        if self._node:
+            raise RuntimeError("Agents must be declared before the app starts.")
+        settings.setdefault("name", getattr(function, "__name__", "agent"))
+        agent = Agent(function=function, **settings)
+        if any(other.name == agent.name for other in self._agents):
+            raise ValueError(f"There is already an agent named {agent.name!r}.")
+        self._agents.append(agent)
+        return function
+
+    @asynccontextmanager
+    async def lifespan(self, host: object = None, /) -> AsyncIterator[None]:
+        """Opens the database and executes runs. Pass it to the host: `FastAPI(lifespan=app.lifespan)`."""
+        async with self._start(Settings(db=self._database())):
+            yield
+
+    async def send(
+        self,
+        thread_id: str,
+        text: str | None = None,
+        *,
+        parts: list[Part] | None = None,
+        agent: str | None = None,
+        context: Any = None,
+        if_busy: IfBusy | None = None,
+        user: str | None = None,
+        command_id: str | None = None,
+    ) -> Receipt:
+        """Sends a message on behalf of `user`. Give a `command_id` to make the call safe to repeat."""
+        fields = {"text": text, "parts": parts, "agent": agent, "context": context, "if_busy": if_busy}
+        command = {"type": "send", "id": uuid.uuid4().hex if command_id is None else command_id, **fields}
+        if self._node is None:
+            raise _not_started()
+        parsed = parse_command(through_json(command, "A message"))
+        return await self._node.engine.commands.submit(thread_id, parsed, user)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await Router(lifespan=self.lifespan)(scope, receive, send)
+        elif self._node:
+            await self._node.api.asgi(scope, receive, send)
+        else:
+            await problem_response(_not_started())(scope, receive, send)
+
+    def _database(self) -> str:
+        return self._db if self._db is not None else os.environ.get("THREADLINE_DB", "threadline.db")
+
+    @asynccontextmanager
+    async def _start(self, settings: Settings) -> AsyncIterator[Node]:
+        if self._node:
+            raise RuntimeError("The app is already running.")
+        names = [agent.name for agent in self._agents]
+        if not names:
+            raise StartupError("The app has no agents. Declare one with @app.agent.")
+        default_agent = self._default_agent or names[0]
+        if default_agent not in names:
+            raise StartupError(f"default_agent is {default_agent!r}, but the app has only: {', '.join(names)}.")
+        try:
+            async with start_node(settings, self._agents, default_agent, self._authenticate) as self._node:
+                yield self._node
+        finally:
+            self._node = None
+
+
+def _not_started() -> ThreadlineError:
+    return ThreadlineError(
+        "not_started", "Threadline is not running. When it is mounted, give the host `lifespan=app.lifespan`."
+    )

@@ -1,0 +1,33 @@
+"""The `threadline` command."""
+
+import importlib.metadata
+from typing import Annotated
+
+import typer
+
+from threadline.cli import serve, talk
+
+_cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("threadline"))
+        raise typer.Exit
+
+
+@_cli.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Durable runs for AI agents. Start with `threadline serve`, then `threadline chat`."""
+
+
+for _command in (serve.serve, talk.chat, talk.send, talk.tail, talk.threads, talk.runs, talk.cancel):
+    _cli.command()(_command)
+
+
+def main() -> None:
+    _cli(prog_name="threadline")

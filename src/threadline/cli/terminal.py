@@ -1,0 +1,55 @@
+"""Flags, errors and other people's text, as every command shows them."""
+
+import re
+import sys
+from typing import Any, NoReturn
+
+import typer
+
+# Every control character but tab and newline. An escape in a message could otherwise drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def flag(name: str, description: str, **options: Any) -> Any:
+    """An option that can also be set by its variable: `--model-url` is `THREADLINE_MODEL_URL`."""
+    variable = "THREADLINE_" + name.removeprefix("--").replace("-", "_").upper()
+    return typer.Option(name, help=description, envvar=variable, **options)
+
+
+def inert(text: str) -> str:
+    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else "�", text)
+
+
+def note(message: str) -> None:
+    print(inert(message), file=sys.stderr)
+
+
+def fail(message: str) -> NoReturn:
+    note(f"Error: {message}")
+    raise SystemExit(1)
+
+
+class GrowingText:
+    """Prints a text as it grows, each word once.
+
+    After a crash an answer is withdrawn and written again. What comes out the same is not printed twice.
+    """
+
+    def __init__(self) -> None:
+        self._printed = ""
+
+    def show(self, text: str, *, final: bool = False) -> None:
+        if not text.startswith(self._printed):
+            if self._printed.startswith(text) and not final:
+                return
+            self._end_line()
+            note("[The text above was withdrawn. Its replacement follows.]")
+            self._printed = ""
+        new, self._printed = text[len(self._printed) :], text
+        print(inert(new) if sys.stdout.isatty() else new, end="", flush=True)
+        if final:
+            self._end_line()
+
+    def _end_line(self) -> None:
+        if self._printed and not self._printed.endswith("\n"):
+            print(flush=True)

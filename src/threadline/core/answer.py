@@ -1,0 +1,40 @@
+"""The fold of one run's events into the parts of its answer."""
+
+from collections.abc import Iterable
+
+from threadline.core import events as e
+from threadline.core.messages import Part
+
+
+class Answer:
+    """Events for a part that it does not know are ignored, so what survives damage to a log still folds."""
+
+    def __init__(self, parts: Iterable[Part] = ()) -> None:
+        self._parts = {part["id"]: dict(part) for part in parts}
+        # Joined on demand: appending to a string in a dict would copy it for every delta.
+        self._chunks = {part_id: [part["text"]] for part_id, part in self._parts.items() if "text" in part}
+
+    def apply(self, events: Iterable[e.Event]) -> None:
+        for event in events:
+            if type(event) is e.PartDelta:
+                if (chunks := self._chunks.get(event.part_id)) is not None:
+                    chunks.append(event.delta)
+            elif isinstance(event, e.PartStarted):
+                self._start(event)
+            elif isinstance(event, e.PartsRetracted):
+                for part_id in event.part_ids:
+                    self._parts.pop(part_id, None)
+                    self._chunks.pop(part_id, None)
+
+    def parts(self) -> list[Part]:
+        for part_id, chunks in self._chunks.items():
+            chunks[:] = ["".join(chunks)]
+            self._parts[part_id]["text"] = chunks[0]
+        return [dict(part) for part in self._parts.values()]
+
+    def _start(self, event: e.PartStarted) -> None:
+        part = self._parts[event.part_id] = {"type": event.kind, "id": event.part_id}
+        if event.kind in ("text", "reasoning"):
+            self._chunks[event.part_id] = []
+        elif event.kind == "data":
+            part.update(name=event.name, data=event.data)

@@ -1,0 +1,237 @@
+"""The commands that change a thread, their receipts, and their decoding from untrusted JSON."""
+
+import hashlib
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from threadline.core import limits
+from threadline.core.errors import ThreadlineError
+from threadline.core.limits import check_id
+from threadline.core.messages import Part, Status, is_blank
+
+IfBusy = Literal["queue", "interrupt", "steer", "reject"]
+_T = TypeVar("_T")
+
+
+class _Strict(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A misspelt field is refused: ignoring `ifbusy` would quietly queue what was meant to interrupt."""
+
+
+class _TextPart(_Strict, tag="text"):
+    text: str
+
+
+class _DataPart(_Strict, tag="data", kw_only=True):
+    name: str = ""
+    data: Any
+
+
+class _Command(_Strict, kw_only=True):
+    id: str
+
+    def __post_init__(self) -> None:
+        check_id(self.id, "command id")
+        for field in ("command_id", "run_id", "message_id", "new_message_id", "request_id", "interrupts"):
+            if (value := getattr(self, field, None)) is not None:
+                check_id(value, field)
+
+
+class _NamesRun(_Command, kw_only=True):
+    """Names a run by its id, or by the id of the command that sent it."""
+
+    run_id: str | None = None
+    command_id: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.run_id is None) == (self.command_id is None):
+            raise ValueError("Give either `run_id` or `command_id`")
+        if self.command_id == self.id:
+            raise ValueError("`command_id` names the send, so it must differ from this command's `id`")
+
+
+class Send(_Command, tag="send", kw_only=True):
+    text: str | None = None
+    parts: list[_TextPart | _DataPart] | None = None
+    agent: str | None = None
+    message_id: str | None = None
+    context: Any = None
+    if_busy: IfBusy | None = None
+    interrupts: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parts_of(self)
+        if self.interrupts and self.if_busy not in (None, "interrupt"):
+            raise ValueError(f"`interrupts` goes with if_busy 'interrupt', not {self.if_busy!r}")
+
+
+class Promote(_NamesRun, tag="promote", kw_only=True):
+    interrupts: str | None = None
+
+
+class Cancel(_NamesRun, tag="cancel", kw_only=True):
+    hold_queue: bool = False
+
+
+class EditQueued(_NamesRun, tag="edit_queued", kw_only=True):
+    text: str | None = None
+    parts: list[_TextPart | _DataPart] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parts_of(self)
+
+
+class MoveQueued(_NamesRun, tag="move_queued", kw_only=True):
+    position: Annotated[int, Meta(ge=0)]
+
+
+class HoldQueue(_Command, tag="hold_queue"):
+    pass
+
+
+class ReleaseQueue(_Command, tag="release_queue"):
+    pass
+
+
+class _Branches(_Command, kw_only=True):
+    """Runs an earlier turn again. The agent and the context default to that turn's."""
+
+    message_id: str
+    agent: str | None = None
+    context: Any = None
+    if_busy: Literal["interrupt", "reject"] = "interrupt"
+
+
+class Regenerate(_Branches, tag="regenerate"):
+    pass
+
+
+class RewriteMessage(_Branches, tag="rewrite_message", kw_only=True):
+    text: str | None = None
+    parts: list[_TextPart | _DataPart] | None = None
+    new_message_id: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parts_of(self)
+
+
+class SwitchBranch(_Command, tag="switch_branch", kw_only=True):
+    message_id: str
+
+
+class UpdateThread(_Command, tag="update_thread", kw_only=True):
+    title: Annotated[str, Meta(max_length=limits.MAX_TITLE_LENGTH)] | UnsetType | None = UNSET
+    metadata: dict[str, Any] | UnsetType = UNSET
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.title is UNSET and self.metadata is UNSET:
+            raise ValueError("Give `title`, `metadata` or both")
+        if len(msgspec.json.encode(self.metadata or {})) > limits.MAX_METADATA_BYTES:
+            raise ThreadlineError("too_large", f"`metadata` is limited to {limits.MAX_METADATA_BYTES:,} bytes.")
+
+
+Command = (
+    Send
+    | Promote
+    | Cancel
+    | EditQueued
+    | MoveQueued
+    | HoldQueue
+    | ReleaseQueue
+    | Regenerate
+    | RewriteMessage
+    | SwitchBranch
+    | UpdateThread
+)
+RunCommand = Promote | Cancel | EditQueued | MoveQueued
+
+
+class StartRun(_Strict, kw_only=True):
+    """Asks for a run with no chat around it."""
+
+    id: str | None = None
+    agent: str | None = None
+    input: Any = UNSET
+    text: str | None = None
+    parts: list[_TextPart | _DataPart] | None = None
+    context: Any = None
+
+    def as_send(self, run_id: str) -> Send:
+        text, parts = self.text, self.parts
+        if text is None and parts is None:
+            if isinstance(self.input, str):
+                text = self.input
+            else:
+                parts = [_DataPart(name="input", data=None if self.input is UNSET else self.input)]
+        elif self.input is not UNSET:
+            raise ThreadlineError("invalid_command", "Give one of `input`, `text` and `parts`.")
+        return Send(id=check_id(run_id, "run id"), text=text, parts=parts, agent=self.agent, context=self.context)
+
+
+class Receipt(Struct, kw_only=True, omit_defaults=True):
+    """The stored answer to a command. A view that has reached `seq` shows its effect."""
+
+    command_id: str
+    thread_id: str
+    run_id: str | None = None
+    message_id: str | None = None
+    previous_status: Status | None = None  # What the named run was doing when the command arrived.
+    seq: int
+    duplicate: bool
+
+
+def parts_of(command: Send | EditQueued | RewriteMessage) -> list[Part]:
+    if command.text is not None and command.parts is not None:
+        raise ThreadlineError("invalid_command", "Give either `text` or `parts`, not both.")
+    parts: list[Part] = msgspec.to_builtins(command.parts or [_TextPart(text=command.text or "")])
+    if all(map(is_blank, parts)):
+        raise ThreadlineError("empty_message", "The message is empty. Give it `text` or `parts`.")
+    return parts
+
+
+def thread_of_run(run_id: str) -> str:
+    """The thread that holds a run with no chat. It follows from the id, so a resend finds its receipt."""
+    return "run:" + hashlib.sha256(run_id.encode()).hexdigest()[:32]
+
+
+def fingerprint(command: Struct) -> bytes:
+    """Tells a resend from a reused id. Key order, spacing and spelt-out defaults do not change it."""
+    return hashlib.sha256(msgspec.json.encode(command, order="sorted")).digest()[:16]
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        value = msgspec.json.decode(body.decode("utf-8-sig"))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ThreadlineError("malformed_json", f"The body is not valid JSON in UTF-8: {error}.") from None
+    except RecursionError:
+        raise _too_deep() from None
+    return value
+
+
+def parse_command(value: Any) -> Command:
+    command: Command = _convert(value, Command)  # type: ignore[arg-type]
+    return command
+
+
+def parse_start_run(value: Any) -> StartRun:
+    return _convert(value, StartRun)
+
+
+def _convert(value: Any, kind: type[_T]) -> _T:
+    if limits.is_too_deep(value):
+        raise _too_deep()
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ThreadlineError("invalid_command", f"The command is not valid: {error}.") from None
+
+
+def _too_deep() -> ThreadlineError:
+    return ThreadlineError("too_large", f"JSON may nest at most {limits.MAX_JSON_DEPTH} levels deep.")

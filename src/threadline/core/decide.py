@@ -1,0 +1,267 @@
+"""What each command does to a thread.
+
+A rule either raises a refusal before it emits anything, or emits events and returns the receipt's fields.
+"""
+
+from typing import Any, assert_never
+
+import msgspec
+from msgspec import UNSET, Struct
+
+from threadline.core import commands as c
+from threadline.core import events as e
+from threadline.core import limits
+from threadline.core.decision import Decision
+from threadline.core.errors import ThreadlineError, message_not_found, run_not_found
+from threadline.core.messages import Message
+from threadline.core.thread import LiveRun, RunRecord, Thread
+
+_Fields = dict[str, Any]
+
+
+class Facts(Struct, kw_only=True):
+    """What a command needs to know beyond the thread's own state. The engine looks it up under the lock."""
+
+    default_agent: str
+    user: str | None = None
+    new_run_id: str | None = None  # Chosen by the caller, for a run with no chat.
+    named_receipt: c.Receipt | None = None  # That of the command which `command_id` names.
+    named_run: RunRecord | None = None  # The named run, or the run of the named message.
+    named_message: Message | None = None
+    branch_head_id: str | None = None  # The newest message beneath the named one.
+    message_id_taken: bool = False
+
+
+def decide(decision: Decision, command: c.Command, facts: Facts) -> c.Receipt:
+    fields: _Fields = {}
+    match command:
+        case c.Send():
+            fields = _send(decision, command, facts)
+        case c.Promote():
+            fields = _promote(decision, command, facts)
+        case c.Cancel():
+            fields = _cancel(decision, command, facts)
+        case c.EditQueued() | c.MoveQueued():
+            fields = _change_queued(decision, command, facts)
+        case c.HoldQueue() | c.ReleaseQueue():
+            _hold_queue(decision, isinstance(command, c.HoldQueue))
+        case c.Regenerate() | c.RewriteMessage():
+            fields = _redo_turn(decision, command, facts)
+        case c.SwitchBranch():
+            _switch_branch(decision, command, facts)
+        case c.UpdateThread():
+            _update_thread(decision, command)
+        case _:
+            assert_never(command)
+    decision.start_next()
+    seq = fields.pop("seq", decision.thread.seq)
+    return c.Receipt(command_id=command.id, thread_id=decision.thread.id, seq=seq, duplicate=False, **fields)
+
+
+def _send(decision: Decision, command: c.Send, facts: Facts) -> _Fields:
+    thread, active = decision.thread, decision.thread.active
+    if_busy = command.if_busy or ("interrupt" if command.interrupts else "queue")
+    starts_now = active is None or (if_busy == "interrupt" and _is_meant(active, command.interrupts))
+    if active and if_busy == "reject":
+        raise _thread_busy(active)
+    if not starts_now:
+        _check_room(thread, command)
+    _check_new_message_id(thread, command.message_id, facts)
+
+    run_id = None if if_busy == "steer" else facts.new_run_id or decision.new_id("run")
+    usual_agent = active.record.agent if active and if_busy == "steer" else facts.default_agent
+    message = _new_message(decision, command, command.message_id, run_id)
+    accepted = e.MessageAccepted(
+        run_id=run_id,
+        message=message,
+        command_id=command.id,
+        agent=command.agent or usual_agent,
+        context=command.context,
+        user=facts.user,
+    )
+    decision.emit(accepted)
+    if run_id is None:
+        if starts_now:
+            decision.queue_unread_steering()
+            decision.start(thread.queue[0].id)
+    elif starts_now:
+        decision.interrupt()
+        decision.start(run_id)
+    elif if_busy == "interrupt":
+        decision.emit(e.QueueMoved(run_id=run_id, position=0))
+    return {"run_id": run_id, "message_id": message.id, "seq": accepted.seq}
+
+
+def _promote(decision: Decision, command: c.Promote, facts: Facts) -> _Fields:
+    thread = decision.thread
+    record = _named_run(thread, command, facts)
+    _check_not_removed(record)
+    fields = {"run_id": record.id, "previous_status": record.status}
+    if record.status != "queued":
+        return fields
+    if thread.active is None or _is_meant(thread.active, command.interrupts):
+        decision.interrupt()
+        decision.start(record.id)
+    else:
+        decision.emit(e.QueueMoved(run_id=record.id, position=0))
+    return fields
+
+
+def _cancel(decision: Decision, command: c.Cancel, facts: Facts) -> _Fields:
+    thread, receipt = decision.thread, facts.named_receipt
+    record = _find_named_run(thread, command, facts)
+    if record is None and command.run_id:
+        raise run_not_found(command.run_id)
+    if command.hold_queue and thread.seq:
+        _hold_queue(decision, True)
+    if receipt and receipt.message_id and receipt.run_id is None and _is_unread(thread, receipt.message_id):
+        decision.emit(e.MessageWithdrawn(message_id=receipt.message_id))
+        return {"message_id": receipt.message_id, "previous_status": "queued"}
+    if record is None:
+        return {}  # The send has not arrived, or started nothing. The engine makes sure that it never will.
+    fields = {"run_id": record.id, "previous_status": record.status}
+    if run := thread.find(record.id):
+        decision.finish(run, "cancelled")
+    return fields
+
+
+def _change_queued(decision: Decision, command: c.EditQueued | c.MoveQueued, facts: Facts) -> _Fields:
+    record = _named_run(decision.thread, command, facts)
+    _check_not_removed(record)
+    if record.status != "queued":
+        raise ThreadlineError(
+            "already_started",
+            f"Run {record.id!r} has left the queue. Use rewrite_message to change what it was asked.",
+            run_id=record.id,
+        )
+    if isinstance(command, c.EditQueued):
+        _check_queue_bytes(decision.thread, command)
+        decision.emit(e.QueueEdited(run_id=record.id, parts=c.parts_of(command)))
+    else:
+        position = min(command.position, len(decision.thread.queue) - 1)
+        decision.emit(e.QueueMoved(run_id=record.id, position=position))
+    return {"run_id": record.id, "message_id": record.input_id}
+
+
+def _hold_queue(decision: Decision, held: bool) -> None:
+    if decision.thread.queue_held != held:
+        decision.emit(e.QueueHeld() if held else e.QueueReleased())
+
+
+def _redo_turn(decision: Decision, command: c.Regenerate | c.RewriteMessage, facts: Facts) -> _Fields:
+    thread, message, earlier = decision.thread, facts.named_message, facts.named_run
+    if message is None or earlier is None:
+        raise message_not_found(command.message_id)
+    if thread.active and command.if_busy == "reject":
+        raise _thread_busy(thread.active)
+    run_id = decision.new_id("run")
+    order: _Fields = {
+        "run_id": run_id,
+        "command_id": command.id,
+        "agent": command.agent or earlier.agent,
+        "context": earlier.context if command.context is None else command.context,
+        "user": facts.user,
+    }
+    if isinstance(command, c.Regenerate):
+        head_id = input_id = message.id if message.role == "user" else message.parent_id
+        assert input_id
+        decision.emit(e.RunQueued(input_id=input_id, message_ids=[], **order))
+    else:
+        if message.role != "user":
+            raise ThreadlineError(
+                "invalid_command", f"Message {message.id!r} is an answer. Use regenerate to replace it."
+            )
+        _check_new_message_id(thread, command.new_message_id, facts)
+        rewritten = _new_message(decision, command, command.new_message_id, run_id)
+        head_id, input_id = message.parent_id, rewritten.id
+        decision.emit(e.MessageAccepted(message=rewritten, **order))
+    decision.interrupt()
+    decision.emit(e.BranchSwitched(head_id=head_id))
+    decision.start(run_id)
+    return {"run_id": run_id, "message_id": input_id}
+
+
+def _switch_branch(decision: Decision, command: c.SwitchBranch, facts: Facts) -> None:
+    if facts.named_message is None:
+        raise message_not_found(command.message_id)
+    if decision.thread.active:
+        raise _thread_busy(decision.thread.active)
+    if facts.branch_head_id != decision.thread.head_id:
+        decision.emit(e.BranchSwitched(head_id=facts.branch_head_id))
+
+
+def _update_thread(decision: Decision, command: c.UpdateThread) -> None:
+    title = decision.thread.title if command.title is UNSET else command.title
+    metadata = decision.thread.metadata if command.metadata is UNSET else command.metadata
+    decision.emit(e.ThreadUpdated(title=title, metadata=metadata))
+
+
+def _new_message(
+    decision: Decision, command: c.Send | c.RewriteMessage, message_id: str | None, run_id: str | None
+) -> Message:
+    message_id = message_id or decision.new_id("msg")
+    return Message(id=message_id, parent_id=None, role="user", run_id=run_id, parts=c.parts_of(command))
+
+
+def _is_meant(active: LiveRun, interrupts: str | None) -> bool:
+    return interrupts in (None, active.id, active.record.command_id)
+
+
+def _is_unread(thread: Thread, message_id: str) -> bool:
+    """Whether a steering message can be withdrawn by itself. One that has a run to itself goes with it."""
+    sharing = [message for run in thread.queue if len(run.inputs) > 1 for message in run.inputs]
+    return any(message.id == message_id for message in [*sharing, *(s.message for s in thread.steering)])
+
+
+def _find_named_run(thread: Thread, command: c.RunCommand, facts: Facts) -> RunRecord | None:
+    receipt = facts.named_receipt
+    run_id = command.run_id or (receipt.run_id if receipt else None)
+    if run := thread.find(run_id):
+        return run.record
+    if receipt and run_id is None:  # A steering message, which may have become a run since.
+        for run in [thread.active, *thread.queue]:
+            if run and run.record.input_id == receipt.message_id:
+                return run.record
+    return facts.named_run
+
+
+def _named_run(thread: Thread, command: c.RunCommand, facts: Facts) -> RunRecord:
+    if record := _find_named_run(thread, command, facts):
+        return record
+    if command.run_id:
+        raise run_not_found(command.run_id)
+    raise ThreadlineError("run_not_found", f"Command {command.command_id!r} has started no run on this thread.")
+
+
+def _check_not_removed(record: RunRecord) -> None:
+    if record.finished_at and not record.started_at:
+        raise ThreadlineError("run_cancelled", f"Run {record.id!r} was removed from the queue. Send its message again.")
+
+
+def _check_new_message_id(thread: Thread, message_id: str | None, facts: Facts) -> None:
+    if message_id is None:
+        return
+    unsettled = [thread.answer(), *(s.message for s in thread.steering), *(m for r in thread.queue for m in r.inputs)]
+    if facts.message_id_taken or any(message and message.id == message_id for message in unsettled):
+        raise ThreadlineError("message_id_reused", f"The thread already has a message {message_id!r}. Choose a new id.")
+
+
+def _check_room(thread: Thread, command: c.Send) -> None:
+    if len(thread.queue) + len(thread.steering) >= limits.MAX_QUEUE_LENGTH:
+        raise _queue_full(f"{limits.MAX_QUEUE_LENGTH:,} messages")
+    _check_queue_bytes(thread, command)
+
+
+def _check_queue_bytes(thread: Thread, command: c.Command) -> None:
+    if len(msgspec.json.encode([thread.queue, thread.steering, command])) > limits.MAX_QUEUE_BYTES:
+        raise _queue_full(f"{limits.MAX_QUEUE_BYTES:,} bytes")
+
+
+def _queue_full(limit: str) -> ThreadlineError:
+    return ThreadlineError("queue_full", f"A queue holds at most {limit}. Remove some, or let it drain.")
+
+
+def _thread_busy(active: LiveRun) -> ThreadlineError:
+    return ThreadlineError(
+        "thread_busy", f"Run {active.id!r} is active on this thread. Wait for it, or stop it.", run_id=active.id
+    )

@@ -1,0 +1,105 @@
+"""The errors that callers see, each under a stable code."""
+
+from typing import Any, Self
+
+STATUS_BY_CODE = {
+    "empty_message": 400,
+    "invalid_command": 400,
+    "invalid_id": 400,
+    "invalid_parameter": 400,
+    "malformed_json": 400,
+    "unknown_agent": 400,
+    "unauthenticated": 401,
+    "command_not_found": 404,
+    "message_not_found": 404,
+    "request_not_found": 404,
+    "route_not_found": 404,
+    "run_not_found": 404,
+    "thread_not_found": 404,
+    "method_not_allowed": 405,
+    "already_answered": 409,
+    "already_claimed": 409,
+    "already_started": 409,
+    "command_cancelled": 409,
+    "command_id_reused": 409,
+    "log_replaced": 409,
+    "message_id_reused": 409,
+    "queue_full": 409,
+    "run_cancelled": 409,
+    "thread_busy": 409,
+    "thread_deleted": 410,
+    "too_large": 413,
+    # A 5xx would make stock clients retry, and damage does not heal.
+    "stream_damaged": 422,
+    "internal_error": 500,
+    "not_started": 503,
+    "shutting_down": 503,
+    "storage_unavailable": 503,
+}
+
+
+class ThreadlineError(Exception):
+    """A request that was not carried out. `detail` names the cause and the remedy."""
+
+    def __init__(self, code: str, detail: str, **fields: Any) -> None:
+        super().__init__(code, detail)
+        self.code = code
+        self.detail = detail
+        self.fields = fields
+        self.status: int = fields.pop("status", None) or STATUS_BY_CODE[code]
+
+    def __str__(self) -> str:
+        return self.detail
+
+    @property
+    def retryable(self) -> bool:
+        """Whether the same request may succeed later. Any other error is final."""
+        return self.status in (429, 503)
+
+    def to_problem(self) -> dict[str, Any]:
+        """This error as an RFC 9457 problem document."""
+        return {
+            "code": self.code,
+            "status": self.status,
+            "detail": self.detail,
+            "retryable": self.retryable,
+            **self.fields,
+        }
+
+    @classmethod
+    def from_problem(cls, problem: dict[str, Any]) -> Self:
+        return cls(**{name: value for name, value in problem.items() if name != "retryable"})
+
+
+class StartupError(Exception):
+    """A setting or a file that keeps the server from starting. Its text is all that an operator needs."""
+
+
+class RunFailed(Exception):
+    """Fails a run with a message that its user may see. Other exceptions are shown by their type alone."""
+
+    def __init__(self, message: str, *, code: str = "agent_error") -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+
+
+def thread_not_found(thread_id: str) -> ThreadlineError:
+    return ThreadlineError("thread_not_found", f"There is no thread {thread_id!r}. A first send creates it.")
+
+
+def thread_deleted(thread_id: str) -> ThreadlineError:
+    return ThreadlineError(
+        "thread_deleted", f"Thread {thread_id!r} was deleted. Ids are never reused, so choose a new one."
+    )
+
+
+def run_not_found(run_id: str) -> ThreadlineError:
+    return ThreadlineError("run_not_found", f"There is no run {run_id!r}. Use the run_id of a receipt.")
+
+
+def message_not_found(message_id: str) -> ThreadlineError:
+    return ThreadlineError(
+        "message_not_found",
+        f"The thread's transcript has no message {message_id!r}. A queued message joins it when its run starts.",
+    )

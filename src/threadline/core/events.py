@@ -1,0 +1,169 @@
+"""The events of a thread's log. They are stored as readers receive them, one JSON object to a line."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from threadline.core.messages import Ending, Message, Part
+
+Usage = dict[str, int]
+ResumeReason = Literal["crash", "drain", "answered"]
+
+
+class RunError(Struct):
+    code: str
+    message: str
+
+
+class Event(Struct, kw_only=True, omit_defaults=True):
+    """`seq`, `run_seq` and `at` are filled in under the thread's lock."""
+
+    seq: int = 0
+    run_id: str | None = None
+    run_seq: int = 0
+    at: datetime | None = None
+
+
+class Order(Event, kw_only=True):
+    """What a run is asked to do, and by whom."""
+
+    command_id: str
+    agent: str
+    context: Any = None
+    user: str | None = None
+
+
+class MessageAccepted(Order, tag="message.accepted", kw_only=True):
+    """With a `run_id`, that run joins the end of the queue. Without, the message waits to steer."""
+
+    message: Message
+
+
+class MessageSteered(Event, tag="message.steered", kw_only=True):
+    """The active run read these messages. They join the transcript ahead of its answer."""
+
+    message_ids: list[str]
+    step_id: str
+
+
+class MessageWithdrawn(Event, tag="message.withdrawn", kw_only=True):
+    """A steering message was cancelled before any run read it."""
+
+    message_id: str
+
+
+class RunQueued(Order, tag="run.queued", kw_only=True):
+    """A run joins the head of the queue for messages accepted before: unread steering, or a turn to redo."""
+
+    input_id: str
+    message_ids: list[str]
+
+
+class RunStarted(Event, tag="run.started", kw_only=True):
+    message_id: str
+
+
+class RunResumed(Event, tag="run.resumed", kw_only=True):
+    attempt: int
+    reason: ResumeReason
+
+
+class RunUsage(Event, tag="run.usage", kw_only=True):
+    usage: Usage
+
+
+class RunFinished(Event, tag="run.finished", kw_only=True):
+    status: Ending
+    error: RunError | None
+    usage: Usage | None
+    result: Any = None
+
+
+class PartStarted(Event, tag="part.started", kw_only=True):
+    part_id: str
+    kind: str
+    name: str | None = None
+    data: Any = None
+
+
+class PartDelta(Event, tag="part.delta", kw_only=True, gc=False):
+    part_id: str
+    delta: str
+
+
+class PartEnded(Event, tag="part.ended", kw_only=True):
+    part_id: str
+
+
+class PartsRetracted(Event, tag="parts.retracted", kw_only=True):
+    part_ids: list[str]
+
+
+class QueueEdited(Event, tag="queue.edited", kw_only=True):
+    parts: list[Part]
+
+
+class QueueMoved(Event, tag="queue.moved", kw_only=True):
+    position: int
+
+
+class QueueHeld(Event, tag="queue.held"):
+    pass
+
+
+class QueueReleased(Event, tag="queue.released"):
+    pass
+
+
+class BranchSwitched(Event, tag="branch.switched", kw_only=True):
+    """The transcript now ends at `head_id`."""
+
+    head_id: str | None
+
+
+class ThreadUpdated(Event, tag="thread.updated", kw_only=True):
+    title: str | None
+    metadata: dict[str, Any]
+
+
+class ThreadDeleted(Event, tag="thread.deleted"):
+    pass
+
+
+_Known = (
+    MessageAccepted
+    | MessageSteered
+    | MessageWithdrawn
+    | RunQueued
+    | RunStarted
+    | RunResumed
+    | RunUsage
+    | RunFinished
+    | PartStarted
+    | PartDelta
+    | PartEnded
+    | PartsRetracted
+    | QueueEdited
+    | QueueMoved
+    | QueueHeld
+    | QueueReleased
+    | BranchSwitched
+    | ThreadUpdated
+    | ThreadDeleted
+)
+_CLASS_BY_TYPE: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in _Known.__args__}
+_decoder = msgspec.json.Decoder(_Known)
+
+encode_events = msgspec.json.Encoder().encode_lines
+
+
+def decode_events(lines: bytes) -> Sequence[Event]:
+    return _decoder.decode_lines(lines)
+
+
+def event_from_json(value: dict[str, Any]) -> Event:
+    """An event of a type from a newer server becomes a plain `Event`, which advances a view and no more."""
+    return msgspec.convert(value, _CLASS_BY_TYPE.get(value["type"], Event))

@@ -1,0 +1,47 @@
+"""Messages, and the rule that makes a branch of them valid input for a model."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+Ending = Literal["completed", "failed", "cancelled", "interrupted"]
+Status = Literal["queued", "running", "waiting"] | Ending
+
+# A part is the same JSON object in Python as on the wire, so kinds and fields can be added freely.
+Part = dict[str, Any]
+
+
+class Message(Struct, kw_only=True, omit_defaults=True):
+    """One turn of a thread. An answer has the `status` of its run; a user's message has none."""
+
+    id: str
+    parent_id: str | None
+    role: Literal["user", "assistant"]
+    run_id: str | None
+    status: Status | None = None
+    parts: list[Part]
+    siblings: list[str] = []  # Where the thread branches: every message under this parent, oldest first.
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return "".join(part["text"] for part in self.parts if part["type"] == "text")
+
+    @property
+    def data(self) -> Any:
+        """The value of the first data part, which is where a run's JSON `input` arrives."""
+        return next((part["data"] for part in self.parts if part["type"] == "data"), None)
+
+
+def is_blank(part: Part) -> bool:
+    return part["type"] in ("text", "reasoning") and not part["text"].strip()
+
+
+def as_model_input(messages: list[Message]) -> list[Message]:
+    """Leaves out the answers that said and did nothing, which models refuse."""
+    return [
+        replace(message, parts=[part for part in message.parts if part.get("text") != ""])
+        for message in messages
+        if message.role == "user" or message.text.strip() or any(p["type"] == "tool" for p in message.parts)
+    ]

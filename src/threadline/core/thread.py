@@ -1,0 +1,211 @@
+"""The fold: a thread's state as a function of its events.
+
+`Thread` holds everything that deciding a command needs and nothing that grows with the conversation. Messages
+leave it as they settle into the transcript, and the parts of the answer in progress are folded by `Answer`.
+
+A run only ever moves rightward, and `apply` is the only code that moves it:
+
+    message.accepted           run.started                run.finished
+    or run.queued    ─▶ queue ─────────────▶ active ─────────────────▶ gone
+                          └──────────────── run.finished ─────────────┘
+"""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from threadline.core import events as e
+from threadline.core.messages import Message, Status
+
+_PREVIEW_LENGTH = 80
+
+
+class RunRecord(Struct, kw_only=True):
+    """A run as `GET /v1/runs/{id}` shows it."""
+
+    id: str
+    thread_id: str
+    agent: str
+    status: Status = "queued"
+    attempt: int = 0
+    command_id: str = ""
+    user: str | None = None
+    context: Any = None
+    input_id: str = ""
+    message_id: str | None = None
+    result: Any = None
+    error: e.RunError | None = None
+    usage: e.Usage | None = None
+    created_at: datetime | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    first_seq: int = 0
+    last_seq: int | None = None
+
+
+class LiveRun(Struct, kw_only=True, omit_defaults=True):
+    """A run that is queued or active."""
+
+    record: RunRecord
+    run_seq: int = 0
+    inputs: list[Message] = []  # They wait here, outside the transcript, until the run starts.
+    started_seq: int = 0
+    open_parts: list[str] = []
+    steered: dict[str, list[str]] = {}  # The messages that each call of `run.steering()` returned.
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+
+class Thread(Struct, kw_only=True, omit_defaults=True):
+    id: str
+    seq: int = 0
+    title: str | None = None
+    metadata: dict[str, Any] = {}
+    preview: str = ""
+    created_at: datetime | None = None
+    updated_at: datetime | None = None
+    deleted: bool = False
+    head_id: str | None = None  # The last settled message of the current branch.
+    active: LiveRun | None = None
+    queue: list[LiveRun] = []
+    queue_held: bool = False
+    steering: list[e.MessageAccepted] = []
+
+    def find(self, run_id: str | None) -> LiveRun | None:
+        if self.active and self.active.id == run_id:
+            return self.active
+        return next((run for run in self.queue if run.id == run_id), None)
+
+    def answer(self) -> Message | None:
+        """The active run's message, without its parts."""
+        if self.active is None:
+            return None
+        record = self.active.record
+        assert record.message_id
+        return Message(
+            id=record.message_id,
+            parent_id=self.head_id,
+            role="assistant",
+            run_id=record.id,
+            status=record.status,
+            parts=[],
+        )
+
+    def apply(self, event: e.Event) -> list[Message]:
+        """Folds in the next event, and returns the messages that it settles into the transcript."""
+        self.seq = event.seq
+        if isinstance(event, e.Order):
+            self._accept(event)
+        if run := self.find(event.run_id):
+            run.run_seq = event.run_seq
+            return self._apply_to_run(run, event)
+        match event:
+            case e.MessageWithdrawn():
+                self._take_steering([event.message_id])
+                for queued in self.queue:
+                    if len(queued.inputs) > 1:
+                        queued.inputs = [m for m in queued.inputs if m.id != event.message_id]
+                        queued.record.input_id = queued.inputs[-1].id
+            case e.QueueHeld() | e.QueueReleased():
+                self.queue_held = isinstance(event, e.QueueHeld)
+            case e.BranchSwitched():
+                self.head_id = event.head_id
+            case e.ThreadUpdated():
+                self.title, self.metadata = event.title, event.metadata
+            case e.ThreadDeleted():
+                self.deleted = True
+                self.title, self.metadata, self.preview, self.head_id = (None, {}, "", None)
+        return []
+
+    def _accept(self, event: e.Order) -> None:
+        self.created_at = self.created_at or event.at
+        self.updated_at = event.at
+        match event:
+            case e.MessageAccepted(message=message):
+                self.preview = self.preview or " ".join(message.text[:1000].split())[:_PREVIEW_LENGTH]
+                if event.run_id is None:
+                    self.steering.append(event)
+                else:
+                    self.queue.append(self._new_run(event, message.id, [message]))
+            case e.RunQueued():
+                inputs = self._take_steering(event.message_ids)
+                self.queue.insert(0, self._new_run(event, event.input_id, inputs))
+
+    def _new_run(self, order: e.Order, input_id: str, inputs: list[Message]) -> LiveRun:
+        assert order.run_id
+        record = RunRecord(
+            id=order.run_id,
+            thread_id=self.id,
+            agent=order.agent,
+            command_id=order.command_id,
+            user=order.user,
+            context=order.context,
+            input_id=input_id,
+            created_at=order.at,
+            first_seq=order.seq,
+        )
+        return LiveRun(record=record, inputs=[replace(message, run_id=record.id) for message in inputs])
+
+    def _apply_to_run(self, run: LiveRun, event: e.Event) -> list[Message]:
+        record = run.record
+        match event:
+            case e.PartStarted():
+                run.open_parts.append(event.part_id)
+            case e.PartEnded():
+                run.open_parts = [part_id for part_id in run.open_parts if part_id != event.part_id]
+            case e.PartsRetracted():
+                run.open_parts = [part_id for part_id in run.open_parts if part_id not in event.part_ids]
+            case e.QueueEdited():
+                run.inputs[-1] = replace(run.inputs[-1], parts=event.parts)
+            case e.QueueMoved():
+                self._dequeue(run)
+                self.queue.insert(event.position, run)
+            case e.RunStarted():
+                self._dequeue(run)
+                self.active = run
+                record.status, record.attempt = "running", 1
+                record.message_id, record.started_at = event.message_id, event.at
+                inputs, run.inputs, run.started_seq = run.inputs, [], event.seq
+                return self._settle(inputs)
+            case e.RunResumed():
+                record.attempt = event.attempt
+            case e.RunUsage():
+                total = record.usage or {}
+                record.usage = total | {name: total.get(name, 0) + n for name, n in event.usage.items()}
+            case e.MessageSteered():
+                run.steered.setdefault(event.step_id, []).extend(event.message_ids)
+                return self._settle([replace(m, run_id=run.id) for m in self._take_steering(event.message_ids)])
+            case e.RunFinished():
+                return self._finish(run, event)
+        return []
+
+    def _finish(self, run: LiveRun, event: e.RunFinished) -> list[Message]:
+        record = run.record
+        record.status, record.result, record.error = (event.status, event.result, event.error)
+        record.finished_at, record.last_seq = event.at, event.seq
+        self.updated_at = event.at
+        if run is not self.active:
+            self._dequeue(run)
+            return []
+        answer, self.active = self.answer(), None
+        assert answer
+        return self._settle([answer])
+
+    def _dequeue(self, run: LiveRun) -> None:
+        self.queue = [other for other in self.queue if other is not run]
+
+    def _take_steering(self, message_ids: list[str]) -> list[Message]:
+        taken = [event.message for event in self.steering if event.message.id in message_ids]
+        self.steering = [event for event in self.steering if event.message.id not in message_ids]
+        return taken
+
+    def _settle(self, messages: list[Message]) -> list[Message]:
+        settled = []
+        for message in messages:
+            settled.append(replace(message, parent_id=self.head_id))
+            self.head_id = message.id
+        return settled

@@ -1,0 +1,18 @@
+"""The only owner of a thread's commits, and the reads that go with them."""
+
+from threadline.engine.attempts import Attempts
+from threadline.engine.change import ThreadCommits
+from threadline.engine.commands import Catalog, Commands
+from threadline.engine.following import Following
+from threadline.engine.reads import Reads
+from threadline.log.commits import Log
+
+
+class Engine:
+    def __init__(self, log: Log, catalog: Catalog) -> None:
+        self.log = log
+        self.commits = ThreadCommits(log)
+        self.commands = Commands(self.commits, catalog)
+        self.attempts = Attempts(self.commits)
+        self.reads = Reads(log.store)
+        self.following = Following(log.readers)

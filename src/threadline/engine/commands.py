@@ -1,0 +1,162 @@
+"""Carrying out commands once: look for the receipt, gather facts, decide, and store the answer with its effect."""
+
+import uuid
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from threadline.core import commands as c
+from threadline.core.decide import Facts, decide
+from threadline.core.errors import ThreadlineError, thread_not_found
+from threadline.core.limits import check_id
+from threadline.engine.change import ThreadChange, ThreadCommits
+from threadline.engine.state import check_access
+from threadline.store import messages, runs, threads
+from threadline.store.threads import StoredReceipt
+
+_Answer = c.Receipt | ThreadlineError
+
+
+class Catalog(NamedTuple):
+    """The agents that a command may name."""
+
+    names: Collection[str]
+    default: str
+
+
+class Commands:
+    def __init__(self, commits: ThreadCommits, catalog: Catalog) -> None:
+        self._commits = commits
+        self._catalog = catalog
+
+    async def submit(self, thread_id: str, command: c.Command, user: str | None) -> c.Receipt:
+        """The command's receipt, once it is on disk. A refusal is raised."""
+        return await self._submit(check_id(thread_id, "thread id"), command, user, new_run_id=None)
+
+    async def start_run(self, request: c.StartRun, user: str | None) -> c.Receipt:
+        run_id = f"run_{uuid.uuid4().hex}" if request.id is None else request.id
+        command = request.as_send(run_id)
+        return await self._submit(c.thread_of_run(run_id), command, user, run_id)
+
+    async def delete(self, thread_id: str, user: str | None) -> None:
+        async def work(locked: ThreadChange) -> None:
+            if locked.thread.deleted and locked.row.owner == (user or ""):
+                return
+            check_access(locked.row, user)
+            if locked.thread.seq == 0:
+                raise thread_not_found(thread_id)
+            locked.decision.delete()
+            await locked.save()
+
+        await self._commits.commit(check_id(thread_id, "thread id"), work)
+
+    async def _submit(self, thread_id: str, command: c.Command, user: str | None, new_run_id: str | None) -> c.Receipt:
+        fingerprint = c.fingerprint(command)
+
+        async def work(locked: ThreadChange) -> _Answer:
+            check_access(locked.row, user)
+            if stored := await threads.load_receipt(locked.transaction, thread_id, command.id):
+                # A write makes this answer wait for a synchronous standby, as the first may not have.
+                locked.change.touch()
+                return _repeat(stored, command.id, fingerprint)
+            facts = Facts(default_agent=self._catalog.default, user=user, new_run_id=new_run_id)
+            return await self._carry_out(locked, command, fingerprint, facts)
+
+        answer = await self._commits.commit(thread_id, work, owner=user, listed=new_run_id is None)
+        if isinstance(answer, ThreadlineError):
+            raise answer
+        return answer
+
+    async def _carry_out(self, locked: ThreadChange, command: c.Command, fingerprint: bytes, facts: Facts) -> _Answer:
+        """An error raised here stores nothing. A refusal by `decide` is stored, and returned."""
+        thread_id, writes = locked.thread.id, locked.change.writes
+        overtakes_send = isinstance(command, c.Cancel) and command.command_id is not None
+        if locked.thread.seq == 0 and not (isinstance(command, c.Send) or overtakes_send):
+            raise thread_not_found(thread_id)
+        await _look_up(locked, command, facts)
+        self._check_agent(command, facts)
+        answer: _Answer
+        try:
+            answer = decide(locked.decision, command, facts)
+        except ThreadlineError as refusal:
+            assert not locked.decision.events
+            answer = _as_receipt(refusal, command.id)
+        threads.insert_receipt(writes, thread_id, command.id, StoredReceipt(fingerprint, answer))
+        await locked.save()
+        return answer
+
+    def _check_agent(self, command: c.Command, facts: Facts) -> None:
+        if not isinstance(command, c.Send | c.Regenerate | c.RewriteMessage):
+            return
+        name = facts.named_run.agent if command.agent is None and facts.named_run else command.agent
+        if name is not None and name not in self._catalog.names:
+            known = ", ".join(self._catalog.names)
+            raise ThreadlineError("unknown_agent", f"There is no agent {name[:128]!r}. This server has: {known}.")
+
+
+async def _look_up(locked: ThreadChange, command: c.Command, facts: Facts) -> None:
+    transaction, thread_id = locked.transaction, locked.thread.id
+    if facts.new_run_id and await runs.load(transaction, facts.new_run_id):
+        raise ThreadlineError("command_id_reused", f"Another run has the id {facts.new_run_id!r}. Choose a new one.")
+    if isinstance(command, c.RunCommand):
+        await _look_up_run(locked, command, facts)
+    elif isinstance(command, c.Regenerate | c.RewriteMessage | c.SwitchBranch):
+        await _look_up_message(locked, command, facts)
+    if isinstance(command, c.Send | c.RewriteMessage):
+        new_id = command.message_id if isinstance(command, c.Send) else command.new_message_id
+        facts.message_id_taken = bool(new_id and await messages.load(transaction, thread_id, new_id))
+
+
+async def _look_up_run(locked: ThreadChange, command: c.RunCommand, facts: Facts) -> None:
+    run_id, thread_id = command.run_id, locked.thread.id
+    if command.command_id:
+        stored = await threads.load_receipt(locked.transaction, thread_id, command.command_id)
+        if stored is None and isinstance(command, c.Cancel):
+            _refuse_in_advance(locked, command.command_id)
+        if stored and isinstance(stored.answer, c.Receipt):
+            facts.named_receipt, run_id = stored.answer, stored.answer.run_id
+    if run_id and locked.thread.find(run_id) is None:
+        record = await runs.load(locked.transaction, run_id)
+        facts.named_run = record if record and record.thread_id == thread_id else None
+
+
+async def _look_up_message(
+    locked: ThreadChange, command: c.Regenerate | c.RewriteMessage | c.SwitchBranch, facts: Facts
+) -> None:
+    transaction, thread = locked.transaction, locked.thread
+    message = thread.answer()
+    if message is None or message.id != command.message_id:
+        message = await messages.load(transaction, thread.id, command.message_id)
+    facts.named_message = message
+    if message and isinstance(command, c.SwitchBranch):
+        facts.branch_head_id = await messages.newest_descendant(transaction, thread.id, message.id)
+    elif message and message.run_id:
+        facts.named_run = await runs.load(transaction, message.run_id)
+
+
+def _refuse_in_advance(locked: ThreadChange, command_id: str) -> None:
+    """A cancel has overtaken its send. The send's receipt is written now, so it can never take effect."""
+    refusal = ThreadlineError(
+        "command_cancelled", f"Command {command_id!r} was cancelled before it arrived. Send it under a new id."
+    )
+    receipt = StoredReceipt(None, _as_receipt(refusal, command_id))
+    threads.insert_receipt(locked.change.writes, locked.thread.id, command_id, receipt)
+
+
+def _as_receipt(refusal: ThreadlineError, command_id: str) -> ThreadlineError:
+    refusal.fields.update(command_id=command_id, duplicate=False)
+    return refusal
+
+
+def _repeat(stored: StoredReceipt, command_id: str, fingerprint: bytes) -> _Answer:
+    if stored.fingerprint is None:
+        return stored.answer
+    if stored.fingerprint != fingerprint:
+        return ThreadlineError(
+            "command_id_reused", f"Command {command_id!r} was already sent with other content. Choose a new id."
+        )
+    if isinstance(stored.answer, ThreadlineError):
+        stored.answer.fields["duplicate"] = True
+        return stored.answer
+    return replace(stored.answer, duplicate=True)

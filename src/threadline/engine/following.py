@@ -1,0 +1,161 @@
+"""Opening readers on a thread's log, whole or narrowed to one run."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from threadline.core.commands import thread_of_run
+from threadline.core.errors import ThreadlineError, thread_deleted
+from threadline.core.thread import RunRecord
+from threadline.engine.state import log_name, open_run, open_thread
+from threadline.log.commits import shutting_down
+from threadline.log.pages import Expired, Page, offset_at, read_page, split
+from threadline.log.readers import Reader, Readers
+from threadline.store import Transaction
+from threadline.store.streams import Offset, Stream
+
+_T = TypeVar("_T")
+
+# Where to begin: after an offset, at the tail, or at a seq, which counts from the tail when it is negative.
+Start = Offset | Literal["now"] | int
+
+
+class _Heading(Struct, gc=False):
+    type: str
+    seq: int
+    run_id: str | None = None
+
+
+_decode_headings = msgspec.json.Decoder(_Heading).decode_lines
+
+
+class ThreadReader(Reader):
+    def __init__(self, readers: Readers, thread_id: str) -> None:
+        super().__init__(readers, log_name(thread_id))
+        self._thread_id = thread_id
+
+    async def read(self) -> Page:
+        try:
+            return await super().read()
+        except Expired:
+            raise thread_deleted(self._thread_id) from None
+
+
+class RunReader(ThreadReader):
+    """Passes on one run's events, and closes after its last. Its offsets are those of the thread's log."""
+
+    def __init__(self, readers: Readers, run: RunRecord) -> None:
+        super().__init__(readers, run.thread_id)
+        self._run_id = run.id
+        self._last_seq = run.last_seq
+
+    async def read(self) -> Page:
+        start = self.offset
+        page = await super().read()
+        while not (data := self._narrow(page)) and not page.up_to_date:
+            page = await super().read()
+        return Page(data, start, page.stop, page.up_to_date, page.closed)
+
+    def _narrow(self, page: Page) -> bytes:
+        headings = _decode_headings(page.data)
+        ours = [heading for heading in headings if heading.run_id == self._run_id]
+        if ours and ours[-1].type == "run.finished":
+            self._last_seq = ours[-1].seq
+        if self._last_seq is not None and self._last_seq <= page.stop.position:
+            _, self.offset, _ = split(page.data, page.start, max(self._last_seq, page.start.position))
+            page.stop, page.up_to_date, page.closed = self.offset, True, True
+        if len(ours) == len(headings):
+            return page.data
+        lines = page.data.splitlines(keepends=True)
+        return b"".join(line for line, heading in zip(lines, headings, strict=True) if heading.run_id == self._run_id)
+
+
+class Following:
+    def __init__(self, readers: Readers) -> None:
+        self._readers = readers
+
+    @asynccontextmanager
+    async def thread(self, thread_id: str, user: str | None, start: Start, wait: float = 0) -> AsyncIterator[Reader]:
+        async def locate() -> Offset:
+            async with self._readers.store.read() as transaction:
+                _, stream = await open_thread(transaction, thread_id, user)
+                if isinstance(start, Offset):
+                    return start
+                return await offset_at(transaction, stream, _position(start, stream.tail.position))
+
+        with ThreadReader(self._readers, thread_id) as reader:
+            reader.offset = await self.once_created(thread_id, wait, locate)
+            yield reader
+
+    @asynccontextmanager
+    async def run(self, run_id: str, user: str | None, start: Start, wait: float = 0) -> AsyncIterator[Reader]:
+        async def locate() -> tuple[RunRecord, Offset]:
+            async with self._readers.store.read() as transaction:
+                run, stream = await open_run(transaction, run_id, user)
+                return run, await _offset_in_run(transaction, stream, run, start)
+
+        # Only a run with no chat has an id before it exists.
+        run, offset = await self.once_created(thread_of_run(run_id), wait, locate)
+        with RunReader(self._readers, run) as reader:
+            reader.offset = offset
+            yield reader
+
+    async def once_created(self, thread_id: str, wait: float, look: Callable[[], Awaitable[_T]]) -> _T:
+        """The result of `look`, which is tried again as the thread changes while it finds nothing."""
+        if not wait:
+            return await look()
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + wait
+        with Reader(self._readers, log_name(thread_id)) as watcher:
+            while True:
+                try:
+                    return await look()
+                except ThreadlineError as error:
+                    if error.status != 404 or loop.time() >= deadline:
+                        raise
+                if watcher.released:
+                    raise shutting_down()
+                await watcher.wait_until(deadline)
+
+
+def _position(start: Literal["now"] | int, tail: int) -> int:
+    if start == "now":
+        return tail
+    if start > tail + 1:
+        raise ThreadlineError("invalid_parameter", f"from_seq is {start}, but the log ends at event {tail}.")
+    return max(0, start - 1 if start >= 0 else tail + start)
+
+
+async def _offset_in_run(transaction: Transaction, stream: Stream, run: RunRecord, start: Start) -> Offset:
+    first, last = run.first_seq - 1, run.last_seq or stream.tail.position
+    if isinstance(start, Offset):
+        return start if start.position >= first else await offset_at(transaction, stream, first)
+    if start == "now":
+        position = last
+    elif start < 0:
+        position = await _count_back(transaction, stream, run, last, -start)
+    else:
+        position = _position(min(start, last + 1) if run.last_seq else start, last)
+    return await offset_at(transaction, stream, max(first, position))
+
+
+async def _count_back(transaction: Transaction, stream: Stream, run: RunRecord, last: int, count: int) -> int:
+    """The position ahead of a run's last `count` events. Others may lie among them, so the search widens."""
+    span = count
+    while True:
+        position = max(run.first_seq - 1, last - span)
+        offset = await offset_at(transaction, stream, position)
+        seqs: list[int] = []
+        while offset.position < last:
+            page = await read_page(transaction, stream, offset)
+            seqs += [heading.seq for heading in _decode_headings(page.data) if heading.run_id == run.id]
+            offset = page.stop
+        if len(seqs) >= count:
+            return seqs[-count] - 1
+        if position < run.first_seq:
+            return position
+        span *= 2

@@ -1,0 +1,121 @@
+"""Reads of threads, messages and runs. Each sees the database at one moment."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec import Struct
+
+from threadline.core.commands import Receipt
+from threadline.core.errors import ThreadlineError, message_not_found, thread_not_found
+from threadline.core.limits import MIB
+from threadline.core.messages import Message, as_model_input
+from threadline.core.thread import RunRecord, Thread
+from threadline.core.view import Snapshot, snapshot_of, with_siblings
+from threadline.engine.state import check_access, fold_answer, load_thread, open_run, open_thread
+from threadline.store import Store, Transaction, messages, runs, threads
+from threadline.store.threads import Cursor, ThreadSummary, microseconds
+
+_T = TypeVar("_T")
+_PAGE_BYTES = 4 * MIB
+_HISTORY_PAGE_LENGTH = 500
+
+
+class MessagePage(Struct):
+    messages: list[Message]
+    has_more: bool
+
+
+class Reads:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def snapshot(self, thread_id: str, user: str | None, limit: int) -> Snapshot:
+        async with self._store.read() as transaction:
+            row, stream = await open_thread(transaction, thread_id, user)
+            thread = row.thread
+            if (answer := thread.answer()) and thread.active:
+                answer.parts = (await fold_answer(transaction, stream, thread.active.started_seq)).parts()
+            branch = await messages.load_branch(
+                transaction, thread_id, thread.head_id, limit - bool(answer), _PAGE_BYTES
+            )
+            branch = await _mark_siblings(transaction, thread, [*branch, answer] if answer else branch)
+        return snapshot_of(thread, branch, str(stream.tail))
+
+    async def messages(self, thread_id: str, user: str | None, before: str | None, limit: int) -> MessagePage:
+        if before is None:
+            snapshot = await self.snapshot(thread_id, user, limit)
+            return MessagePage(snapshot.messages, snapshot.has_more)
+        async with self._store.read() as transaction:
+            row, _ = await open_thread(transaction, thread_id, user)
+            newer = await messages.load(transaction, thread_id, before) or row.thread.answer()
+            if newer is None or newer.id != before:
+                raise message_not_found(before)
+            branch = await messages.load_branch(transaction, thread_id, newer.parent_id, limit, _PAGE_BYTES)
+            branch = await _mark_siblings(transaction, row.thread, branch)
+        return MessagePage(branch, has_more=bool(branch and branch[0].parent_id))
+
+    async def receipt(self, thread_id: str, command_id: str, user: str | None) -> Receipt:
+        """A stored refusal is raised, as it was the first time."""
+        async with self._store.read() as transaction:
+            row, _ = await load_thread(transaction, thread_id)
+            check_access(row, user)
+            stored = await threads.load_receipt(transaction, thread_id, command_id)
+        if stored is None:
+            if row.thread.seq == 0:
+                raise thread_not_found(thread_id)
+            raise ThreadlineError("command_not_found", f"Command {command_id!r} has not arrived. Send it again.")
+        if isinstance(stored.answer, ThreadlineError):
+            raise stored.answer
+        return stored.answer
+
+    async def run(self, run_id: str, user: str | None) -> RunRecord:
+        async with self._store.read() as transaction:
+            record, _ = await open_run(transaction, run_id, user)
+        return record
+
+    async def threads(self, user: str | None, before: Cursor, limit: int) -> tuple[list[ThreadSummary], Cursor | None]:
+        async with self._store.read() as transaction:
+            found = await threads.list_summaries(transaction, user or "", before, limit + 1)
+        return _page(found, limit, lambda thread: (microseconds(thread.updated_at), thread.id))
+
+    async def runs(
+        self, user: str | None, filters: dict[str, str], before: Cursor, limit: int
+    ) -> tuple[list[RunRecord], Cursor | None]:
+        async with self._store.read() as transaction:
+            if "thread_id" in filters:
+                await open_thread(transaction, filters["thread_id"], user)
+            else:
+                filters = filters | {"owner": user or ""}
+            found = await runs.list_records(transaction, filters, before, limit + 1)
+        return _page(found, limit, lambda run: (microseconds(run.created_at), run.id))
+
+    async def history(self, thread_id: str, last_id: str, limit: int | None) -> list[Message]:
+        """Settled messages never change, so this is the same whenever it is asked."""
+        history: list[Message] = []
+        next_id: str | None = last_id
+        while next_id and (limit is None or len(history) < limit):
+            length = _HISTORY_PAGE_LENGTH if limit is None else min(_HISTORY_PAGE_LENGTH, limit - len(history))
+            async with self._store.read() as transaction:
+                page = await messages.load_branch(transaction, thread_id, next_id, length, _PAGE_BYTES)
+            next_id = page[0].parent_id if page else None
+            history[:0] = as_model_input(page)
+        return history
+
+    async def thread(self, thread_id: str) -> Thread:
+        async with self._store.read() as transaction:
+            row, _ = await load_thread(transaction, thread_id)
+        return row.thread
+
+    async def settled(self, thread_id: str, message_ids: list[str]) -> list[Message]:
+        async with self._store.read() as transaction:
+            found = [await messages.load(transaction, thread_id, message_id) for message_id in message_ids]
+        return [message for message in found if message]
+
+
+async def _mark_siblings(transaction: Transaction, thread: Thread, branch: list[Message]) -> list[Message]:
+    children = await messages.load_children(transaction, thread.id, [message.parent_id for message in branch])
+    return with_siblings(branch, children, thread.answer())
+
+
+def _page(found: list[_T], limit: int, cursor_of: Callable[[_T], Cursor]) -> tuple[list[_T], Cursor | None]:
+    return found[:limit], cursor_of(found[limit - 1]) if len(found) > limit else None

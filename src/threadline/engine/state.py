@@ -1,0 +1,87 @@
+"""Loading a thread as of its log's tail, and deciding who may see it."""
+
+import asyncio
+
+import msgspec
+from msgspec import Struct
+
+from threadline.core.answer import Answer
+from threadline.core.errors import run_not_found, thread_deleted, thread_not_found
+from threadline.core.events import decode_events
+from threadline.core.thread import RunRecord
+from threadline.log.pages import read_what_remains
+from threadline.store import Transaction, runs, streams, threads
+from threadline.store.streams import Stream
+from threadline.store.threads import ThreadRow
+
+
+class Pen(Struct, array_like=True, gc=False):
+    """All that appending a delta needs to know. It is kept with the log's tail, so deltas leave the thread alone."""
+
+    token: str | None = None
+    batch: int = 0  # The last batch committed under the token. One that is sent again is recognised by it.
+    run_seq: int = 0
+
+
+_decode_pen = msgspec.json.Decoder(Pen).decode
+
+
+def pen_of(stream: Stream | None) -> Pen:
+    return _decode_pen(stream.writer) if stream and stream.writer else Pen()
+
+
+def log_name(thread_id: str) -> str:
+    return f"thread/{thread_id}"
+
+
+async def load_row(transaction: Transaction, thread_id: str, stream: Stream | None) -> ThreadRow | None:
+    if stream is None or (row := await threads.load(transaction, thread_id)) is None:
+        return None
+    row.thread.seq = stream.tail.position
+    if row.thread.active:
+        row.thread.active.run_seq = pen_of(stream).run_seq
+    return row
+
+
+def check_access(row: ThreadRow, user: str | None) -> None:
+    """Another user's thread looks exactly like one that does not exist."""
+    if row.owner != (user or ""):
+        raise thread_not_found(row.thread.id)
+    if row.thread.deleted:
+        raise thread_deleted(row.thread.id)
+
+
+async def load_thread(transaction: Transaction, thread_id: str) -> tuple[ThreadRow, Stream]:
+    name = log_name(thread_id)
+    stream = (await streams.load(transaction, [name])).get(name)
+    row = await load_row(transaction, thread_id, stream)
+    if stream is None or row is None:
+        raise thread_not_found(thread_id)
+    return row, stream
+
+
+async def open_thread(transaction: Transaction, thread_id: str, user: str | None) -> tuple[ThreadRow, Stream]:
+    row, stream = await load_thread(transaction, thread_id)
+    check_access(row, user)
+    if row.thread.seq == 0:  # Only a cancel has arrived, ahead of its send.
+        raise thread_not_found(thread_id)
+    return row, stream
+
+
+async def open_run(transaction: Transaction, run_id: str, user: str | None) -> tuple[RunRecord, Stream]:
+    if record := await runs.load(transaction, run_id):
+        row, stream = await load_thread(transaction, record.thread_id)
+        if row.owner == (user or ""):
+            return record, stream
+    raise run_not_found(run_id)
+
+
+async def fold_answer(transaction: Transaction, stream: Stream, started_seq: int) -> Answer:
+    """The active run's answer so far. It is stored only as events until the run ends."""
+    answer, position = Answer(), started_seq
+    while position < stream.tail.position:
+        if position > started_seq:
+            await asyncio.sleep(0)  # A very long answer must not hold up everyone else.
+        lines, position = await read_what_remains(transaction, stream, position)
+        answer.apply(decode_events(lines))
+    return answer

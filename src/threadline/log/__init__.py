@@ -1,0 +1,1 @@
+"""Append-only streams: group commit, checksums and delivery to live readers."""

@@ -1,0 +1,169 @@
+"""Group commit: every change to a stream waits here, and one transaction carries all that are waiting.
+
+There is no timer. A commit starts as soon as the last has ended, so an idle server adds no delay and a busy one
+spreads each fsync over many changes. A stream has at most one change in a commit, so a change always sees the
+database as its predecessor left it.
+"""
+
+import asyncio
+import contextvars
+import itertools
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+from threadline.core.errors import ThreadlineError
+from threadline.log.pages import advance
+from threadline.log.readers import Readers
+from threadline.store import Store, Transaction, Writes, streams
+from threadline.store.base import Row
+from threadline.store.streams import Block, Stream
+
+_T = TypeVar("_T")
+_MAX_CHANGES_PER_COMMIT = 256
+
+
+class Change:
+    """One stream's share of a commit. It reads at once, and its writes are kept only if it ends without error."""
+
+    def __init__(self, transaction: Transaction, now: float, name: str, stream: Stream | None) -> None:
+        self.transaction = transaction
+        self.now = now
+        self.name = name
+        self.stream = stream
+        self.writes: Writes = []
+        self.block: Block | None = None
+        self.after_commit: Callable[[], None] | None = None
+        self._is_new = stream is None
+        self._touched = False
+
+    def touch(self) -> Stream:
+        """The stream, which is created if need be and will be saved."""
+        self._touched = True
+        if self.stream is None:
+            # Ordered by time, so that the streams now being written share pages of the tables.
+            self.stream = Stream(id=int(self.now * 1000) << 21 | secrets.randbits(21), name=self.name)
+        return self.stream
+
+    def append(self, data: bytes, count: int) -> None:
+        stream = self.touch()
+        assert self.block is None
+        assert not stream.closed
+        self.block = Block(stream.tail, advance(stream.tail, data, count), data)
+        stream.tail = self.block.stop
+        streams.insert_block(self.writes, stream, self.block)
+
+    def discard_history(self) -> None:
+        stream = self.touch()
+        stream.earliest = stream.tail
+        streams.delete_blocks(self.writes, stream, stream.tail.position)
+
+    def all_writes(self) -> Writes:
+        if self.stream and self._touched:
+            (streams.insert if self._is_new else streams.update)(self.writes, self.stream)
+        return self.writes
+
+
+class _Job(NamedTuple):
+    name: str
+    work: Callable[[Change], Awaitable[Any]]
+    outcome: asyncio.Future[Any]
+
+
+class Log:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.readers = Readers(store)
+        self._waiting: dict[str, deque[_Job]] = {}
+        self._committer: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def commit(self, name: str, work: Callable[[Change], Awaitable[_T]]) -> asyncio.Future[_T]:
+        """Runs `work` with the stream locked, and gives its result once its writes are on disk.
+
+        `work` may run more than once. Cancelling the future does not withdraw it.
+        """
+        if self._closed:
+            raise shutting_down()
+        loop = asyncio.get_running_loop()
+        job = _Job(name, work, loop.create_future())
+        self._waiting.setdefault(name, deque()).append(job)
+        if self._committer is None:
+            self._committer = loop.create_task(self._commit_all(), context=contextvars.Context())
+        return job.outcome
+
+    async def close(self) -> None:
+        self._closed = True
+        self.readers.release()
+        if self._committer:
+            await self._committer
+
+    async def _commit_all(self) -> None:
+        try:
+            while self._waiting:
+                await self._commit_or_isolate(self._take_jobs())
+                await asyncio.sleep(0)  # Writers that this commit has just freed can join the next.
+        finally:
+            self._committer = None
+
+    def _take_jobs(self) -> list[_Job]:
+        jobs = []
+        for name in list(itertools.islice(self._waiting, _MAX_CHANGES_PER_COMMIT)):
+            queue = self._waiting.pop(name)
+            jobs.append(queue.popleft())
+            if queue:
+                self._waiting[name] = queue
+        return jobs
+
+    async def _commit_or_isolate(self, jobs: list[_Job]) -> None:
+        try:
+            await self._commit(jobs)
+        except Exception as error:
+            if len(jobs) > 1 and not isinstance(error, ThreadlineError):
+                for job in jobs:  # One stream's fault must not fail the others.
+                    await self._commit_or_isolate([job])
+                return
+            for job in jobs:
+                self.readers.publish(job.name, None, closed=False)  # A failed commit may have happened.
+                _settle(job, error)
+
+    async def _commit(self, jobs: list[_Job]) -> None:
+        results: list[tuple[_Job, Change | None, Any]] = []
+        rows_by_sql: dict[str, list[Row]] = defaultdict(list)
+        async with self.store.write() as transaction:
+            now = await transaction.now()
+            found = await streams.load(transaction, [job.name for job in jobs])
+            for job in jobs:
+                change = Change(transaction, now, job.name, found.get(job.name))
+                try:
+                    results.append((job, change, await job.work(change)))
+                except ThreadlineError as refusal:
+                    results.append((job, None, refusal))
+                    continue
+                for sql, row in change.all_writes():
+                    rows_by_sql[sql].append(row)
+            for sql, rows in rows_by_sql.items():
+                await transaction.execute_many(sql, rows)
+        for job, committed, result in results:
+            if committed:
+                self._announce(committed)
+                if not job.outcome.done():
+                    job.outcome.set_result(result)
+            else:
+                _settle(job, result)
+
+    def _announce(self, change: Change) -> None:
+        if change.stream and change.block:
+            self.readers.publish(change.name, change.block, change.stream.closed)
+        if change.after_commit:
+            change.after_commit()
+
+
+def _settle(job: _Job, error: Exception) -> None:
+    if not job.outcome.done():
+        job.outcome.set_exception(error)
+
+
+def shutting_down() -> ThreadlineError:
+    return ThreadlineError("shutting_down", "The server is shutting down. Send the same request again.")

@@ -1,0 +1,125 @@
+"""Following a stream live. A reader holds no database connection while it waits."""
+
+import asyncio
+from collections import defaultdict
+from types import TracebackType
+from typing import Self
+
+from threadline.core.errors import ThreadlineError
+from threadline.log.pages import PAGE_BYTES, Page, read_page
+from threadline.store import Store, streams
+from threadline.store.streams import START, Block, Offset
+
+
+class Readers:
+    """The readers in this process, by the name of their stream."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.released = False
+        self.by_name: dict[str, set[Reader]] = defaultdict(set)
+
+    def publish(self, name: str, block: Block | None, closed: bool) -> None:
+        """Hands over what a commit appended. Without a block, readers look in the store."""
+        for reader in self.by_name.get(name, ()):
+            reader.deliver(block, closed)
+
+    def release(self) -> None:
+        """Ends every wait, now and from now on, so that clients reconnect to another process."""
+        self.released = True
+        for readers in self.by_name.values():
+            for reader in readers:
+                reader.wake()
+
+
+class Reader:
+    """A cursor in one stream. Enter it before the first read, so that no commit falls between the two.
+
+    New blocks are handed to it in memory. When it falls behind they are dropped, and it reads from the store.
+    """
+
+    def __init__(self, readers: Readers, name: str) -> None:
+        self.offset: Offset = START
+        self._readers = readers
+        self._name = name
+        self._inbox: list[Block] = []
+        self._inbox_bytes = 0
+        self._closed = False
+        self._behind = True
+        self._waiter: asyncio.Future[None] | None = None
+        self._woken = False
+
+    def __enter__(self) -> Self:
+        self._readers.by_name[self._name].add(self)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        others = self._readers.by_name[self._name]
+        others.discard(self)
+        if not others:
+            del self._readers.by_name[self._name]
+
+    @property
+    def released(self) -> bool:
+        return self._readers.released
+
+    async def read(self) -> Page:
+        """Whatever follows the cursor now, which may be nothing."""
+        self._woken = False
+        page = self._take_inbox() or await self._read_store()
+        self.offset = page.stop
+        return page
+
+    async def wait(self) -> None:
+        """Returns when there may be more to read, or on `wake`."""
+        if not self._woken and not self._readers.released:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        self._woken = False
+
+    async def wait_until(self, deadline: float) -> None:
+        """`deadline` is in the event loop's time."""
+        timer = asyncio.get_running_loop().call_at(deadline, self.wake)
+        try:
+            await self.wait()
+        finally:
+            timer.cancel()
+
+    def wake(self) -> None:
+        self._woken = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def deliver(self, block: Block | None, closed: bool) -> None:
+        if block is None or self._inbox_bytes > PAGE_BYTES:
+            self._inbox, self._inbox_bytes, self._behind = [], 0, True
+        else:
+            self._inbox.append(block)
+            self._inbox_bytes += len(block.data)
+            self._closed = closed
+        self.wake()
+
+    def _take_inbox(self) -> Page | None:
+        blocks, self._inbox, self._inbox_bytes = self._inbox, [], 0
+        if self._behind:
+            return None
+        stop, chunks = self.offset, []
+        for block in blocks:
+            if block.start == stop:
+                stop = block.stop
+                chunks.append(block.data)
+            elif block.stop.position > stop.position:
+                return None
+        return Page(b"".join(chunks), self.offset, stop, up_to_date=True, closed=self._closed)
+
+    async def _read_store(self) -> Page:
+        self._behind = False  # Before the read, so that a commit during it is not forgotten.
+        try:
+            async with self._readers.store.read() as transaction:
+                stream = (await streams.load(transaction, [self._name]))[self._name]
+                page = await read_page(transaction, stream, self.offset)
+        except ThreadlineError:
+            self._behind = True
+            raise
+        self._behind |= not page.up_to_date
+        return page

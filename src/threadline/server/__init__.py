@@ -1,0 +1,1 @@
+"""The HTTP interface. It translates requests for the engine, and decides nothing."""

@@ -1,0 +1,186 @@
+"""The reading half of the Durable Streams protocol: HEAD, catch-up, long-poll and server-sent events."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from threadline.core.errors import ThreadlineError
+from threadline.engine.following import Start
+from threadline.log.pages import Page, parse_offset
+from threadline.log.readers import Reader
+from threadline.server import requests
+from threadline.server.responses import PRIVATE
+from threadline.store.streams import START
+
+OpenReader = Callable[[Start, float], AbstractAsyncContextManager[Reader]]
+
+# The protocol counts cursors in 20-second intervals from 2024-10-09.
+_CURSOR_EPOCH_SECONDS = 1728432000
+_CURSOR_INTERVAL_SECONDS = 20
+_SSE_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache, no-store, no-transform"),
+    (b"x-accel-buffering", b"no"),
+    (b"x-content-type-options", b"nosniff"),
+]
+
+
+class StreamResponse(Response):
+    """Answers any read of a stream. The first page is read before the status is sent, so errors keep theirs."""
+
+    def __init__(self, request: Request, open_reader: OpenReader, long_poll_seconds: float) -> None:
+        self._open_reader = open_reader
+        self._quiet_seconds = long_poll_seconds
+        self._is_head = request.method == "HEAD"
+        self._live = requests.parameter(request, "live")
+        if self._live not in (None, "sse", "long-poll"):
+            raise requests.invalid_parameter("live", "sse or long-poll", self._live)
+        self._last_event_id = request.headers.get("last-event-id")
+        self._start = "now" if self._is_head else _start(request, self._last_event_id)
+        self._wait = requests.wait(request)
+        self._cursor = _next_cursor(requests.parameter(request, "cursor"))
+        self._if_none_match = request.headers.get("if-none-match")
+        self._disconnected = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._open_reader(self._start, self._wait) as reader:
+            page = await reader.read()
+            if self._is_head:
+                response = Response(headers=_headers(page), media_type="application/json")
+                del response.headers["content-length"]
+            elif self._live is None:
+                response = self._catch_up(page)
+            elif self._live == "sse" and page.closed and not page.data and self._last_event_id:
+                response = Response(status_code=204, headers=_headers(page))  # Only this stops an EventSource.
+            else:
+                # `send` goes on succeeding after a disconnect, so only `receive` can tell.
+                watcher = asyncio.create_task(self._watch_for_disconnect(receive, reader))
+                try:
+                    if self._live == "sse":
+                        await self._stream_events(reader, page, send)
+                        return
+                    response = await self._long_poll(reader, page)
+                finally:
+                    watcher.cancel()
+        await response(scope, receive, send)
+
+    def _catch_up(self, page: Page) -> Response:
+        headers = _headers(page)
+        if self._start != "now":
+            headers["etag"] = f'"{page.start}:{page.stop}{":closed" if page.closed else ""}"'
+            if self._if_none_match == headers["etag"]:
+                return Response(status_code=304, headers=headers)
+        if self._live and not page.closed:
+            headers["stream-cursor"] = self._cursor
+        return Response(_as_array(page.data), headers=headers, media_type="application/json")
+
+    async def _long_poll(self, reader: Reader, page: Page) -> Response:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._quiet_seconds
+        while not page.data and self._goes_on(reader, page) and loop.time() < deadline:
+            await reader.wait_until(deadline)
+            page = await reader.read()
+        if page.data:
+            return self._catch_up(page)
+        return Response(status_code=204, headers=_headers(page) | {"stream-cursor": self._cursor})
+
+    async def _stream_events(self, reader: Reader, page: Page, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
+        heartbeat = _Heartbeat(reader, self._quiet_seconds)
+        frames = self._frames(page)
+        try:
+            while self._goes_on(reader, page):
+                if frames:
+                    await send({"type": "http.response.body", "body": frames, "more_body": True})
+                told_up_to_date = page.up_to_date
+                await (reader.wait() if page.up_to_date else asyncio.sleep(0))
+                page = await reader.read()
+                if page.data or page.closed or not told_up_to_date:
+                    frames = self._frames(page)
+                else:
+                    frames = heartbeat.take()
+        except ThreadlineError as error:
+            frames = b"event: error\ndata:%b\n\n" % msgspec.json.encode(error.to_problem())
+        finally:
+            heartbeat.stop()
+        await send({"type": "http.response.body", "body": frames})
+
+    def _frames(self, page: Page) -> bytes:
+        """Data and its control frame leave in one write: a stock client repeats a batch if it is cut between them."""
+        offset = str(page.stop).encode()
+        state = b'"streamClosed":true' if page.closed else b'"streamCursor":"%b"' % self._cursor.encode()
+        if page.up_to_date:
+            state += b',"upToDate":true'
+        control = b'event: control\ndata:{"streamNextOffset":"%b",%b}\nid: %b\n\n' % (offset, state, offset)
+        if not page.data:
+            return control
+        return b"event: data\ndata:%b\nid: %b\n\n%b" % (_as_array(page.data), offset, control)
+
+    def _goes_on(self, reader: Reader, page: Page) -> bool:
+        return not (page.closed or self._disconnected or reader.released)
+
+    async def _watch_for_disconnect(self, receive: Receive, reader: Reader) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._disconnected = True
+        reader.wake()
+
+
+class _Heartbeat:
+    """One repeating timer for a connection, which is cheaper than a timeout on each wait."""
+
+    def __init__(self, reader: Reader, seconds: float) -> None:
+        self._reader = reader
+        self._seconds = seconds
+        self._due = False
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._beat)
+
+    def take(self) -> bytes:
+        due, self._due = self._due, False
+        return b": heartbeat\n\n" if due else b""
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _beat(self) -> None:
+        self._due = True
+        self._reader.wake()
+        self._timer = asyncio.get_running_loop().call_later(self._seconds, self._beat)
+
+
+def _start(request: Request, last_event_id: str | None) -> Start:
+    """An EventSource reconnects to its first URL, so `Last-Event-ID` outranks the query."""
+    offset, from_seq = (requests.parameter(request, "offset"), requests.integer(request, "from_seq"))
+    if last_event_id:
+        return parse_offset(last_event_id)
+    if offset is None or offset == "-1":  # A stock client keeps the query, and adds the offset that it has reached.
+        return START if from_seq is None else from_seq
+    return "now" if offset == "now" else parse_offset(offset)
+
+
+def _headers(page: Page) -> dict[str, str]:
+    headers = PRIVATE | {"stream-next-offset": str(page.stop)}
+    if page.up_to_date:
+        headers["stream-up-to-date"] = "true"
+    if page.closed:
+        headers["stream-closed"] = "true"
+    return headers
+
+
+def _as_array(lines: bytes) -> bytes:
+    return b"[%b]" % lines[:-1].replace(b"\n", b",")
+
+
+def _next_cursor(given: str | None) -> str:
+    """Always beyond the client's, so that a cache cannot hand it the same empty answer for ever."""
+    current = int(time.time() - _CURSOR_EPOCH_SECONDS) // _CURSOR_INTERVAL_SECONDS
+    if given and given.isdecimal() and len(given) < 16 and int(given) >= current:
+        return str(int(given) + random.randint(1, 180))
+    return str(current)

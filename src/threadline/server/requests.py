@@ -1,0 +1,84 @@
+"""Reading what a request carries, and refusing what is wrong with it."""
+
+import math
+import re
+from typing import Any
+
+from starlette.requests import Request
+
+from threadline.core.commands import parse_json
+from threadline.core.errors import ThreadlineError
+from threadline.core.limits import MAX_BODY_BYTES, check_id
+from threadline.store.threads import NEWEST, Cursor
+
+_DEFAULT_LIMIT = 50
+_MAX_LIMIT = 1000
+_MAX_WAIT_SECONDS = 300
+
+
+def path_id(request: Request, name: str) -> str:
+    return check_id(request.path_params[name], f"{name} id")
+
+
+async def body(request: Request) -> bytes:
+    """Stops reading as soon as the limit is passed."""
+    chunks, size = [], 0
+    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > MAX_BODY_BYTES:
+                break
+        else:
+            return b"".join(chunks)
+    raise ThreadlineError("too_large", f"A request's body is limited to {MAX_BODY_BYTES:,} bytes.")
+
+
+async def json_body(request: Request) -> Any:
+    return parse_json(await body(request))
+
+
+def parameter(request: Request, name: str) -> str | None:
+    values = request.query_params.getlist(name)
+    if len(values) > 1:
+        raise invalid_parameter(name, "given once", ",".join(values))
+    return values[0] if values else None
+
+
+def integer(request: Request, name: str) -> int | None:
+    text = parameter(request, name)
+    if text is not None and not re.fullmatch(r"-?[0-9]{1,16}", text):
+        raise invalid_parameter(name, "a whole number", text)
+    return None if text is None else int(text)
+
+
+def limit(request: Request) -> int:
+    value = integer(request, "limit")
+    if value is not None and not 1 <= value <= _MAX_LIMIT:
+        raise invalid_parameter("limit", f"from 1 to {_MAX_LIMIT}", str(value))
+    return value or _DEFAULT_LIMIT
+
+
+def wait(request: Request) -> float:
+    text = parameter(request, "wait") or "0"
+    seconds = float(text) if re.fullmatch(r"[0-9]*\.?[0-9]+", text) else math.inf
+    if seconds > _MAX_WAIT_SECONDS:
+        raise invalid_parameter("wait", f"from 0 to {_MAX_WAIT_SECONDS} seconds", text)
+    return seconds
+
+
+def cursor(request: Request) -> Cursor:
+    text = parameter(request, "cursor")
+    if text is None:
+        return NEWEST
+    if match := re.fullmatch(r"([0-9]{1,18})-([A-Za-z0-9_.:-]+)", text):
+        return int(match[1]), match[2]
+    raise invalid_parameter("cursor", "the `next_cursor` of the page before", text)
+
+
+def format_cursor(value: Cursor | None) -> str | None:
+    return f"{value[0]}-{value[1]}" if value else None
+
+
+def invalid_parameter(name: str, expected: str, given: str) -> ThreadlineError:
+    return ThreadlineError("invalid_parameter", f"`{name}` must be {expected}. It is {given[:40]!r}.")

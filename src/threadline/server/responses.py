@@ -1,0 +1,54 @@
+"""JSON responses, and the one form that every error takes."""
+
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from threadline.core.errors import ThreadlineError
+
+# Conversations are private, and their text must never be taken for a page.
+PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+def json_response(value: Any) -> Response:
+    return Response(msgspec.json.encode(value), headers=PRIVATE, media_type="application/json")
+
+
+def problem_response(error: ThreadlineError, headers: dict[str, str] | None = None) -> Response:
+    headers = PRIVATE | (headers or {}) | ({"retry-after": "1"} if error.retryable else {})
+    return Response(msgspec.json.encode(error.to_problem()), error.status, headers, "application/problem+json")
+
+
+async def _on_refusal(request: Request, error: Exception) -> Response:
+    assert isinstance(error, ThreadlineError)
+    return problem_response(error)
+
+
+async def _on_no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.url.path[:200]
+    if error.status_code == 405 and error.headers:
+        detail = f"{path} does not take {request.method}. Use {error.headers['Allow']}."
+        return problem_response(ThreadlineError("method_not_allowed", detail), dict(error.headers))
+    return problem_response(ThreadlineError("route_not_found", f"There is no route {path}."))
+
+
+async def _on_disconnect(request: Request, error: Exception) -> Response:
+    return problem_response(ThreadlineError("malformed_json", "The connection ended before the body did."))
+
+
+async def _on_fault(request: Request, error: Exception) -> Response:
+    """Starlette raises the exception again afterwards, which is how it reaches the log."""
+    return problem_response(ThreadlineError("internal_error", "The server failed. Its log has the cause."))
+
+
+ERROR_HANDLERS = {
+    ThreadlineError: _on_refusal,
+    404: _on_no_route,
+    405: _on_no_route,
+    ClientDisconnect: _on_disconnect,
+    Exception: _on_fault,
+}

@@ -1,0 +1,41 @@
+"""What the rest of the server asks of a database.
+
+Queries are written once, in PostgreSQL's spelling: `$1` for a parameter and `= ANY($1)` for a list.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+from threadline.core.errors import ThreadlineError
+
+Row = Sequence[Any]
+# Statements to run at the end of a commit. Those with the same SQL are sent together.
+Writes = list[tuple[str, Row]]
+
+
+class Transaction(Protocol):
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]: ...
+
+    async def execute_many(self, sql: str, rows: Sequence[Row]) -> None: ...
+
+    async def execute_script(self, sql: str) -> None: ...
+
+    async def now(self) -> float:
+        """The time by the one clock that all processes on this database share."""
+
+
+class Store(Protocol):
+    def read(self) -> AbstractAsyncContextManager[Transaction]:
+        """A transaction that sees the database at one moment."""
+
+    def write(self) -> AbstractAsyncContextManager[Transaction]:
+        """A transaction that is on disk when the block ends."""
+
+    async def close(self) -> None: ...
+
+
+def storage_unavailable(cause: object) -> ThreadlineError:
+    return ThreadlineError(
+        "storage_unavailable", f"The database is unavailable ({cause}). Send the same request again."
+    )

@@ -1,0 +1,43 @@
+"""Queries on runs. The table is derived from the threads' logs."""
+
+from typing import Any
+
+import msgspec
+
+from threadline.core.thread import RunRecord
+from threadline.store.base import Transaction, Writes
+from threadline.store.threads import Cursor, microseconds
+
+_decode = msgspec.json.Decoder(RunRecord).decode
+
+
+async def load(transaction: Transaction, run_id: str) -> RunRecord | None:
+    rows = await transaction.fetch("SELECT record FROM runs WHERE id = $1", run_id)
+    return _decode(rows[0][0]) if rows else None
+
+
+def save(writes: Writes, owner: str, records: list[RunRecord]) -> None:
+    sql = """
+        INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6, $7)
+        ON CONFLICT (id) DO UPDATE SET status = $5, record = $7
+    """
+    # The index that allows one active run is checked row by row, so the run that ends goes first.
+    for run in sorted(records, key=lambda record: record.finished_at is None):
+        created_at = microseconds(run.created_at)
+        writes.append(
+            (sql, (run.id, run.thread_id, owner, run.agent, run.status, created_at, msgspec.json.encode(run)))
+        )
+
+
+async def list_records(
+    transaction: Transaction, filters: dict[str, str], before: Cursor, limit: int
+) -> list[RunRecord]:
+    """`filters` maps column names, which never come from a request, to the values that they must have."""
+    conditions = "".join(f" AND {column} = ${number}" for number, column in enumerate(filters, start=4))
+    parameters: list[Any] = [*before, limit, *filters.values()]
+    rows = await transaction.fetch(
+        f"SELECT record FROM runs WHERE (created_at, id) < ($1, $2){conditions} "
+        "ORDER BY created_at DESC, id DESC LIMIT $3",
+        *parameters,
+    )
+    return [_decode(record) for (record,) in rows]

@@ -1,0 +1,107 @@
+"""The stored format, as the migrations that build it. Format N is the result of the first N."""
+
+from collections.abc import Callable
+
+from threadline.core.errors import StartupError
+from threadline.store.base import Transaction
+
+# Whatever holds users' text is bytes: PostgreSQL's text and jsonb refuse NUL.
+MIGRATIONS = [
+    """
+    -- A stream's tail is stored apart from its blocks, so a lost block shows as a hole.
+    CREATE TABLE streams (
+        id BIGINT PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        earliest BIGINT NOT NULL,
+        earliest_crc BIGINT NOT NULL,
+        tail BIGINT NOT NULL,
+        tail_crc BIGINT NOT NULL,
+        closed BIGINT NOT NULL,
+        writer BYTEA NOT NULL
+    );
+
+    -- Positions start+1 to stop of a stream. The CRCs run over the stream from its first byte.
+    CREATE TABLE blocks (
+        stream_id BIGINT NOT NULL,
+        start BIGINT NOT NULL,
+        start_crc BIGINT NOT NULL,
+        stop BIGINT NOT NULL,
+        stop_crc BIGINT NOT NULL,
+        size BIGINT NOT NULL,
+        data BYTEA NOT NULL,
+        CHECK (start < stop)
+    );
+    CREATE UNIQUE INDEX blocks_by_position ON blocks (stream_id, stop);
+
+    CREATE TABLE threads (
+        id TEXT PRIMARY KEY,
+        owner TEXT NOT NULL,
+        listed_at BIGINT,
+        needs TEXT,
+        due_at DOUBLE PRECISION,
+        worker TEXT,
+        token TEXT,
+        summary BYTEA NOT NULL,
+        state BYTEA NOT NULL
+    );
+    CREATE INDEX threads_by_owner ON threads (owner, listed_at, id) WHERE listed_at IS NOT NULL;
+    CREATE INDEX threads_by_due ON threads (needs, due_at) WHERE due_at IS NOT NULL;
+    CREATE INDEX threads_by_worker ON threads (worker) WHERE worker IS NOT NULL;
+
+    CREATE TABLE receipts (
+        thread_id TEXT NOT NULL,
+        command_id TEXT NOT NULL,
+        fingerprint BYTEA,
+        refused BIGINT NOT NULL,
+        body BYTEA NOT NULL,
+        PRIMARY KEY (thread_id, command_id)
+    );
+
+    CREATE TABLE runs (
+        id TEXT PRIMARY KEY,
+        thread_id TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        agent TEXT NOT NULL,
+        status TEXT NOT NULL,
+        created_at BIGINT NOT NULL,
+        record BYTEA NOT NULL
+    );
+    CREATE INDEX runs_by_thread ON runs (thread_id, created_at, id);
+    CREATE INDEX runs_by_owner ON runs (owner, created_at, id);
+    CREATE UNIQUE INDEX one_active_run ON runs (thread_id) WHERE status IN ('running', 'waiting');
+
+    -- A message is stored once, when it settles, and never changes. A first message has the parent ''.
+    CREATE TABLE messages (
+        thread_id TEXT NOT NULL,
+        id TEXT NOT NULL,
+        parent_id TEXT NOT NULL,
+        seq BIGINT NOT NULL,
+        body BYTEA NOT NULL,
+        PRIMARY KEY (thread_id, id)
+    );
+    CREATE INDEX messages_by_parent ON messages (thread_id, parent_id, seq, id);
+    """
+]
+
+
+def check_format(version: int, where: str) -> None:
+    if version > len(MIGRATIONS):
+        raise StartupError(
+            f"{where} is in format {version}, and this Threadline reads formats up to {len(MIGRATIONS)}. "
+            "Upgrade Threadline. The database was not changed."
+        )
+
+
+async def stored_format(transaction: Transaction) -> int:
+    [(version,)] = await transaction.fetch("SELECT coalesce(max(version), 0) FROM formats")
+    return int(version)
+
+
+async def migrate(transaction: Transaction, where: str, translate: Callable[[str], str] = str) -> None:
+    """Brings the database to the current format. The caller holds a lock against other migrators."""
+    await transaction.execute_script("CREATE TABLE IF NOT EXISTS formats (version BIGINT PRIMARY KEY)")
+    version = await stored_format(transaction)
+    check_format(version, where)
+    for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+        await transaction.execute_script(translate(script))
+        await transaction.execute_many("INSERT INTO formats VALUES ($1)", [(number,)])

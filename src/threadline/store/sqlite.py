@@ -1,0 +1,179 @@
+"""SQLite: one file, owned by one process.
+
+Statements take microseconds, so they run on the event loop, and only COMMIT, which waits for the disk, goes to a
+thread. A thread that ran every statement would have to win the GIL back from a busy loop after each one.
+"""
+
+import asyncio
+import functools
+import re
+import time
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+from typing import Any, Self
+
+import apsw
+import msgspec
+
+from threadline.core.errors import StartupError
+from threadline.store import schema
+from threadline.store.base import Row, storage_unavailable
+
+APPLICATION_ID = int.from_bytes(b"Thrd")
+
+_UNAVAILABLE = (apsw.FullError, apsw.IOError, apsw.BusyError, apsw.CantOpenError, apsw.ReadOnlyError)
+_WRITER_SETTINGS = """
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;
+    PRAGMA journal_size_limit = 16777216;
+    PRAGMA cache_size = -32768;
+"""
+
+
+class _Transaction:
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._connection = connection
+
+    async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
+        bindings = [msgspec.json.encode(p).decode() if type(p) is list else p for p in parameters]
+        return self._connection.execute(_translate(sql), bindings).fetchall()
+
+    async def execute_many(self, sql: str, rows: Sequence[Row]) -> None:
+        self._connection.executemany(_translate(sql), rows)
+
+    async def execute_script(self, sql: str) -> None:
+        self._connection.execute(sql).fetchall()
+
+    async def now(self) -> float:
+        return time.time()
+
+
+class SqliteStore:
+    def __init__(self, path: Path, writer: apsw.Connection, resources: ExitStack) -> None:
+        self._path = path
+        self._writer = writer
+        self._resources = resources
+        self._write_lock = asyncio.Lock()
+        self._committer = resources.enter_context(ThreadPoolExecutor(1, "threadline-commit"))
+        self._idle_readers: list[apsw.Connection] = []
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    @classmethod
+    async def open(cls, location: str) -> Self:
+        path = _resolve(location)
+        try:
+            with ExitStack() as resources:
+                if path.exists():
+                    await _check_ours(path)
+                resources.enter_context(closing(_own(path)))
+                writer = resources.enter_context(closing(apsw.Connection(str(path))))
+                writer.execute(_WRITER_SETTINGS).fetchall()
+                writer.execute(f"BEGIN IMMEDIATE; PRAGMA application_id = {APPLICATION_ID}")
+                await schema.migrate(_Transaction(writer), str(path), _translate_types)
+                writer.execute("COMMIT")
+                return cls(path, writer, resources.pop_all())
+        except apsw.NotADBError:
+            raise _foreign(path) from None
+        except apsw.BusyError:
+            raise StartupError(f"{path} is locked by another program. Close it, or choose another --db.") from None
+        except apsw.Error as error:
+            raise StartupError(f"Cannot open the database {path}: {error}.") from None
+
+    @asynccontextmanager
+    async def read(self) -> AsyncIterator[_Transaction]:
+        try:
+            connection = self._idle_readers.pop() if self._idle_readers else self._connect_reader()
+            try:
+                connection.execute("BEGIN")
+                yield _Transaction(connection)
+            finally:
+                _roll_back(connection)
+                self._idle_readers.append(connection)
+        except _UNAVAILABLE as error:
+            raise storage_unavailable(error) from error
+
+    @asynccontextmanager
+    async def write(self) -> AsyncIterator[_Transaction]:
+        async with self._write_lock:
+            try:
+                self._writer.execute("BEGIN IMMEDIATE")
+                yield _Transaction(self._writer)
+                await self._commit()
+            except _UNAVAILABLE as error:
+                raise storage_unavailable(error) from error
+            finally:
+                _roll_back(self._writer)
+
+    async def close(self) -> None:
+        async with self._write_lock:
+            self._resources.close()
+
+    async def _commit(self) -> None:
+        commit = self._committer.submit(self._writer.execute, "COMMIT")
+        try:
+            await asyncio.wrap_future(commit)
+        except asyncio.CancelledError:
+            if not commit.cancel():
+                commit.exception()  # The connection is the thread's until COMMIT returns.
+            raise
+
+    def _connect_reader(self) -> apsw.Connection:
+        connection = apsw.Connection(str(self._path), flags=apsw.SQLITE_OPEN_READONLY)
+        return self._resources.enter_context(closing(connection))
+
+
+def _resolve(location: str) -> Path:
+    if location in ("", ":memory:") or "://" in location:
+        raise StartupError(f"The database must be the path of a file, and {location.split('://')[0]!r} is not.")
+    path = Path(location).expanduser().resolve()
+    if not path.parent.is_dir():
+        raise StartupError(f"Cannot create the database {path}: the folder {path.parent} does not exist.")
+    if path.is_dir():
+        raise StartupError(f"{path} is a folder. Name a file, such as {path / 'threadline.db'}.")
+    return path
+
+
+async def _check_ours(path: Path) -> None:
+    """Refuses another program's file, or a newer format, before anything is written to it or beside it."""
+    with closing(apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READONLY)) as connection:
+        application_id = connection.pragma("application_id")
+        if application_id == APPLICATION_ID:
+            schema.check_format(await schema.stored_format(_Transaction(connection)), str(path))
+        elif application_id or connection.execute("SELECT 1 FROM sqlite_schema").fetchall():
+            raise _foreign(path)
+
+
+def _own(path: Path) -> apsw.Connection:
+    """Takes a lock that the operating system drops when this process dies, on a file beside the database."""
+    lock = apsw.Connection(f"{path}-lock")
+    try:
+        lock.execute("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE").fetchall()
+    except apsw.BusyError:
+        lock.close()
+        raise StartupError(
+            f"{path} is locked: another Threadline server is using it. Stop that one, or choose another --db."
+        ) from None
+    return lock
+
+
+def _foreign(path: Path) -> StartupError:
+    return StartupError(f"{path} is not a Threadline database. It was not changed. Choose another --db.")
+
+
+def _roll_back(connection: apsw.Connection) -> None:
+    if connection.in_transaction:
+        connection.execute("ROLLBACK")
+
+
+@functools.cache
+def _translate(sql: str) -> str:
+    return re.sub(r"= ANY\((\?\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql.replace("$", "?"))
+
+
+def _translate_types(script: str) -> str:
+    return script.replace("BIGINT", "INTEGER").replace("BYTEA", "BLOB")

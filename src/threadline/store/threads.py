@@ -1,0 +1,135 @@
+"""Queries on threads and their receipts."""
+
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+
+from threadline.core.commands import Receipt
+from threadline.core.errors import ThreadlineError
+from threadline.core.schedule import Schedule
+from threadline.core.thread import Thread
+from threadline.store.base import Transaction, Writes
+
+
+class ThreadRow(Struct):
+    thread: Thread
+    schedule: Schedule
+    owner: str  # '' when the server has no authentication.
+    listed: bool = True  # False for the thread of a run with no chat.
+
+
+class ThreadSummary(Struct):
+    id: str
+    title: str | None
+    preview: str
+    active_run_id: str | None
+    queue_length: int
+    created_at: datetime | None
+    updated_at: datetime | None
+
+
+class StoredReceipt(Struct):
+    fingerprint: bytes | None  # None when a cancel arrived first, so any content gets this answer.
+    answer: Receipt | ThreadlineError
+
+
+# A place in a list that is sorted by time, newest first: microseconds, and an id to break ties.
+Cursor = tuple[int, str]
+NEWEST: Cursor = (2**62, "")
+
+_decode_row = msgspec.json.Decoder(ThreadRow).decode
+
+
+def microseconds(moment: datetime | None) -> int:
+    assert moment
+    return round(moment.timestamp() * 1e6)
+
+
+async def load(transaction: Transaction, thread_id: str) -> ThreadRow | None:
+    rows = await transaction.fetch("SELECT state FROM threads WHERE id = $1", thread_id)
+    return _decode_row(rows[0][0]) if rows else None
+
+
+def save(writes: Writes, row: ThreadRow) -> None:
+    thread, active = row.thread, row.thread.active
+    summary = ThreadSummary(
+        id=thread.id,
+        title=thread.title,
+        preview=thread.preview,
+        active_run_id=active.id if active else None,
+        queue_length=len(thread.queue),
+        created_at=thread.created_at,
+        updated_at=thread.updated_at,
+    )
+    sql = """
+        INSERT INTO threads VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+        ON CONFLICT (id) DO UPDATE
+        SET listed_at = $3, needs = $4, due_at = $5, worker = $6, token = $7, summary = $8, state = $9
+    """
+    values = (
+        thread.id,
+        row.owner,
+        microseconds(thread.updated_at) if row.listed and thread.seq and not thread.deleted else None,
+        active.record.agent if active else None,
+        row.schedule.due_at,
+        row.schedule.worker,
+        row.schedule.token,
+        msgspec.json.encode(summary),
+        msgspec.json.encode(row),
+    )
+    writes.append((sql, values))
+
+
+async def list_summaries(transaction: Transaction, owner: str, before: Cursor, limit: int) -> list[ThreadSummary]:
+    rows = await transaction.fetch(
+        """
+        SELECT summary FROM threads WHERE owner = $1 AND listed_at IS NOT NULL AND (listed_at, id) < ($2, $3)
+        ORDER BY listed_at DESC, id DESC LIMIT $4
+        """,
+        owner,
+        *before,
+        limit,
+    )
+    return [msgspec.json.decode(summary, type=ThreadSummary) for (summary,) in rows]
+
+
+async def list_due(transaction: Transaction, needs: str, limit: int) -> list[tuple[str, float]]:
+    """The threads that will soonest need a worker for one agent, and when."""
+    rows = await transaction.fetch(
+        "SELECT id, due_at FROM threads WHERE needs = $1 AND due_at IS NOT NULL ORDER BY due_at LIMIT $2", needs, limit
+    )
+    return [(thread_id, due_at) for thread_id, due_at in rows]
+
+
+async def list_held(transaction: Transaction) -> dict[str, str]:
+    """The thread of each token under which a run is being executed."""
+    rows = await transaction.fetch("SELECT token, id FROM threads WHERE worker IS NOT NULL")
+    return {row[0]: row[1] for row in rows}
+
+
+def erase(writes: Writes, thread_id: str) -> None:
+    """Removes all that is derived from a thread. Its own row stays as the tombstone."""
+    for table in ("receipts", "runs", "messages"):
+        writes.append((f"DELETE FROM {table} WHERE thread_id = $1", (thread_id,)))
+
+
+async def load_receipt(transaction: Transaction, thread_id: str, command_id: str) -> StoredReceipt | None:
+    rows = await transaction.fetch(
+        "SELECT fingerprint, refused, body FROM receipts WHERE thread_id = $1 AND command_id = $2",
+        thread_id,
+        command_id,
+    )
+    if not rows:
+        return None
+    [(fingerprint, refused, body)] = rows
+    if refused:
+        return StoredReceipt(fingerprint, ThreadlineError.from_problem(msgspec.json.decode(body)))
+    return StoredReceipt(fingerprint, msgspec.json.decode(body, type=Receipt))
+
+
+def insert_receipt(writes: Writes, thread_id: str, command_id: str, receipt: StoredReceipt) -> None:
+    answer = receipt.answer
+    body = msgspec.json.encode(answer.to_problem() if isinstance(answer, ThreadlineError) else answer)
+    row = (thread_id, command_id, receipt.fingerprint, int(isinstance(answer, ThreadlineError)), body)
+    writes.append(("INSERT INTO receipts VALUES ($1, $2, $3, $4, $5)", row))
