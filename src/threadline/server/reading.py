@@ -4,10 +4,10 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -38,44 +38,43 @@ class StreamResponse(Response):
     def __init__(self, request: Request, open_reader: OpenReader, long_poll_seconds: float) -> None:
         self._open_reader = open_reader
         self._quiet_seconds = long_poll_seconds
-        self._is_head = request.method == "HEAD"
+        self._request = request
         self._live = requests.parameter(request, "live")
         if self._live not in (None, "sse", "long-poll"):
             raise requests.invalid_parameter("live", "sse or long-poll", self._live)
         self._last_event_id = request.headers.get("last-event-id")
-        self._start = "now" if self._is_head else _start(request, self._last_event_id)
+        self._start = "now" if request.method == "HEAD" else _start(request, self._last_event_id)
         self._wait = requests.wait(request)
         self._cursor = _next_cursor(requests.parameter(request, "cursor"))
-        self._if_none_match = request.headers.get("if-none-match")
-        self._disconnected = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._open_reader(self._start, self._wait) as reader:
-            page = await reader.read()
-            if self._is_head:
-                response = Response(headers=_headers(page), media_type="application/json")
-                del response.headers["content-length"]
-            elif self._live is None:
-                response = self._catch_up(page)
-            elif self._live == "sse" and page.closed and not page.data and self._last_event_id:
-                response = Response(status_code=204, headers=_headers(page))  # Only this stops an EventSource.
-            else:
-                # `send` goes on succeeding after a disconnect, so only `receive` can tell.
-                watcher = asyncio.create_task(self._watch_for_disconnect(receive, reader))
-                try:
-                    if self._live == "sse":
-                        await self._stream_events(reader, page, send)
-                        return
-                    response = await self._long_poll(reader, page)
-                finally:
-                    watcher.cancel()
-        await response(scope, receive, send)
+        with suppress(ClientDisconnect):
+            async with requests.while_connected(self._request), self._open_reader(self._start, self._wait) as reader:
+                page = await reader.read()
+                response = await self._single_response(reader, page)
+                if response is None:
+                    await self._stream_events(reader, page, send)
+            if response:
+                await response(scope, receive, send)
+
+    async def _single_response(self, reader: Reader, page: Page) -> Response | None:
+        if self._request.method == "HEAD":
+            response = Response(headers=_headers(page), media_type="application/json")
+            del response.headers["content-length"]
+            return response
+        if self._live is None:
+            return self._catch_up(page)
+        if self._live == "long-poll":
+            return await self._long_poll(reader, page)
+        if page.closed and not page.data and self._last_event_id:
+            return Response(status_code=204, headers=_headers(page))  # Only this stops an EventSource.
+        return None
 
     def _catch_up(self, page: Page) -> Response:
         headers = _headers(page)
         if self._start != "now":
             headers["etag"] = f'"{page.start}:{page.stop}{":closed" if page.closed else ""}"'
-            if self._if_none_match == headers["etag"]:
+            if self._request.headers.get("if-none-match") == headers["etag"]:
                 return Response(status_code=304, headers=headers)
         if self._live and not page.closed:
             headers["stream-cursor"] = self._cursor
@@ -84,7 +83,7 @@ class StreamResponse(Response):
     async def _long_poll(self, reader: Reader, page: Page) -> Response:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._quiet_seconds
-        while not page.data and self._goes_on(reader, page) and loop.time() < deadline:
+        while not (page.data or page.closed or reader.released) and loop.time() < deadline:
             await reader.wait_until(deadline)
             page = await reader.read()
         if page.data:
@@ -96,16 +95,14 @@ class StreamResponse(Response):
         heartbeat = _Heartbeat(reader, self._quiet_seconds)
         frames = self._frames(page)
         try:
-            while self._goes_on(reader, page):
+            while not (page.closed or reader.released):
                 if frames:
                     await send({"type": "http.response.body", "body": frames, "more_body": True})
                 told_up_to_date = page.up_to_date
                 await (reader.wait() if page.up_to_date else asyncio.sleep(0))
                 page = await reader.read()
-                if page.data or page.closed or not told_up_to_date:
-                    frames = self._frames(page)
-                else:
-                    frames = heartbeat.take()
+                is_news = page.data or page.closed or not told_up_to_date
+                frames = self._frames(page) if is_news else heartbeat.take()
         except ThreadlineError as error:
             frames = b"event: error\ndata:%b\n\n" % msgspec.json.encode(error.to_problem())
         finally:
@@ -122,15 +119,6 @@ class StreamResponse(Response):
         if not page.data:
             return control
         return b"event: data\ndata:%b\nid: %b\n\n%b" % (_as_array(page.data), offset, control)
-
-    def _goes_on(self, reader: Reader, page: Page) -> bool:
-        return not (page.closed or self._disconnected or reader.released)
-
-    async def _watch_for_disconnect(self, receive: Receive, reader: Reader) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._disconnected = True
-        reader.wake()
 
 
 class _Heartbeat:

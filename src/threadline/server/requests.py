@@ -1,10 +1,13 @@
 """Reading what a request carries, and refusing what is wrong with it."""
 
+import asyncio
 import math
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from threadline.core.commands import parse_json
 from threadline.core.errors import ThreadlineError
@@ -36,6 +39,28 @@ async def body(request: Request) -> bytes:
 
 async def json_body(request: Request) -> Any:
     return parse_json(await body(request))
+
+
+@asynccontextmanager
+async def while_connected(request: Request) -> AsyncIterator[None]:
+    """Ends a long wait when the client leaves. ASGI's `send` goes on succeeding, so only `receive` can tell."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        raise ClientDisconnect from None
 
 
 def parameter(request: Request, name: str) -> str | None:

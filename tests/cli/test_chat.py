@@ -1,0 +1,65 @@
+"""The terminal chat, driven by keys against a real server."""
+
+import contextlib
+
+from textual import events
+
+from tests.support.api import until
+from tests.support.proxy import Proxy
+from threadline.cli.chat import Chat
+from threadline.client.connection import Connection
+
+
+@contextlib.asynccontextmanager
+async def chatting(url, agent=None):
+    async with Connection(url) as server, Chat(server, "t", agent).run_test(size=(80, 40)) as pilot:
+        yield pilot
+
+
+def screen(pilot):
+    return "\n".join(strip.text for strip in pilot.app.screen._compositor.render_strips())
+
+
+async def shows(pilot, *texts):
+    await until(lambda: all(text in screen(pilot) for text in texts))
+
+
+async def test_typing_during_an_answer_queues_and_send_now_and_stop_work(api, stage):
+    async with chatting(api.url) as pilot:
+        await pilot.press(*"one", "enter")
+        await (await stage.next("one")).say("Some **bold** text")
+        await shows(pilot, "Some bold text")
+
+        await pilot.press(*"[b]2", "enter", *"3", "enter")
+        await shows(pilot, "queued: [b]2", "queued: 3")
+
+        await pilot.press("ctrl+s")
+        await stage.next("[b]2")
+        await pilot.press(*"now", "ctrl+s")
+        await stage.next("now")
+        await until(lambda: screen(pilot).count("[interrupted]") == 2)
+
+        await pilot.press("escape")
+        await stage.next("3")
+        await shows(pilot, "[cancelled]", "Some bold text")
+
+
+async def test_it_rejoins_an_answer_in_progress_and_rides_out_a_cut(api, stage):
+    await api.send("Hi")
+    puppet = await stage.next()
+    await puppet.say("one ")
+    async with Proxy(api.port) as proxy, chatting(proxy.url) as pilot:
+        await shows(pilot, "one")
+        proxy.cut()
+        await puppet.say("two")
+        await shows(pilot, "one two")
+
+
+async def test_a_refused_paste_comes_back_whole(api):
+    async with chatting(api.url, agent="nope") as pilot:
+        composer = pilot.app.query_one("Composer")
+        pilot.app.post_message(events.Paste("line one\nline two"))
+        await until(lambda: composer.text)
+        await pilot.press("enter")
+        await until(lambda: pilot.app._notifications)
+        assert composer.text == "line one\nline two"
