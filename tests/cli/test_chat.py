@@ -28,7 +28,7 @@ async def test_typing_during_an_answer_queues_and_send_now_and_stop_work(api, st
     async with chatting(api.url) as pilot:
         await pilot.press(*"one", "enter")
         await (await stage.next("one")).say("Some **bold** text")
-        await shows(pilot, "Some bold text")
+        await shows(pilot, "Some bold text", "Send now", "Stop")
 
         await pilot.press(*"[b]2", "enter", *"3", "enter")
         await shows(pilot, "queued: [b]2", "queued: 3")
@@ -42,6 +42,14 @@ async def test_typing_during_an_answer_queues_and_send_now_and_stop_work(api, st
         await pilot.press("escape")
         await stage.next("3")
         await shows(pilot, "[cancelled]", "Some bold text")
+
+
+async def test_keys_that_arrive_in_one_burst_make_separate_messages(api):
+    async with chatting(api.url) as pilot:
+        for key in ("a", "enter", "b", "enter", "c", "ctrl+s"):
+            pilot.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await shows(pilot, "[interrupted]", "queued: b")
+    assert await api.transcript() == ["a", "", "c", ""]
 
 
 async def test_it_rejoins_an_answer_in_progress_and_rides_out_a_cut(api, stage):

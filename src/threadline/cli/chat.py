@@ -1,6 +1,7 @@
 """`threadline chat`: a view of one thread above a composer that is never locked."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import ClassVar
 
 from textual import events
@@ -20,19 +21,31 @@ _FRAME_SECONDS = 0.04
 
 
 class Composer(TextArea):
-    """Enter sends. A pasted text keeps its line breaks."""
+    """Takes the draft in the same step as the key that sends it, so keys typed just after begin a new one."""
 
+    # Listed for the footer. A binding's action would run out of order with the typing, so `_on_key` acts.
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "now", "Send now"), Binding("escape", "stop", "Stop")]
+
+    @dataclass
     class Submitted(Signal):
+        text: str
+        now: bool
+
+    class Stopped(Signal):
         pass
 
     async def _on_key(self, event: events.Key) -> None:
-        if event.key in ("enter", "ctrl+j", "shift+enter"):
-            event.prevent_default()
-            event.stop()
-            if event.key == "enter":
-                self.post_message(self.Submitted())
-            else:
-                self.insert("\n")
+        if event.key in ("enter", "ctrl+s"):
+            self.post_message(self.Submitted(self.text, now=event.key == "ctrl+s"))
+            self.clear()
+        elif event.key in ("ctrl+j", "shift+enter"):
+            self.insert("\n")
+        elif event.key == "escape":
+            self.post_message(self.Stopped())
+        else:
+            return
+        event.prevent_default()
+        event.stop()
 
 
 class Turn(VerticalGroup):
@@ -70,19 +83,16 @@ class Chat(App[Exception]):
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "Composer"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("ctrl+s", "send_now", "Send now", priority=True),
-        Binding("escape", "stop", "Stop", priority=True),
         Binding("ctrl+c,ctrl+q", "quit", "Leave", priority=True),
         Binding("pageup", "scroll(-1)", show=False, priority=True),
         Binding("pagedown", "scroll(1)", show=False, priority=True),
     ]
     CSS = """
     #transcript { padding: 0 1; scrollbar-size-vertical: 1; }
-    Turn { margin-top: 1; }
-    Turn.user { border-left: outer $accent; background: $boost; padding: 0 1; }
+    Turn.user { margin-bottom: 1; border-left: outer $accent; background: $boost; padding: 0 1; }
     Turn Markdown { padding: 0; }
-    Turn Markdown > MarkdownBlock:last-child { margin-bottom: 0; }
-    .aside { color: $text-muted; text-style: italic; }
+    Turn MarkdownList MarkdownParagraph { margin: 0; }
+    .aside { color: $text-muted; text-style: italic; margin-bottom: 1; }
     #queue { color: $warning; padding: 0 2; max-height: 8; text-wrap: nowrap; text-overflow: ellipsis; }
     Composer, Composer:focus { height: auto; max-height: 10; border: round $accent; }
     """
@@ -116,19 +126,19 @@ class Chat(App[Exception]):
         self.run_worker(self._follow())
         self.run_worker(self._draw_changes())
 
-    def on_composer_submitted(self) -> None:
-        self._send_draft(if_busy=None)
+    def on_composer_submitted(self, draft: Composer.Submitted) -> None:
+        if draft.text.strip():
+            self._send(draft.text, if_busy="interrupt" if draft.now else None)
+        elif draft.now:
+            self._promote_first()
 
-    def action_send_now(self) -> None:
-        """Sends the draft now or, if there is none, the first queued message."""
-        if self._composer.text.strip():
-            self._send_draft(if_busy="interrupt")
-        elif queue := self._view.snapshot().queue:
+    def _promote_first(self) -> None:
+        if queue := self._view.snapshot().queue:
             self.run_worker(self._command("promote", run_id=queue[0].run_id))
         elif self._pending:
             self.run_worker(self._command("promote", command_id=next(iter(self._pending))))
 
-    def action_stop(self) -> None:
+    def on_composer_stopped(self) -> None:
         if active := self._view.snapshot().active_run:
             self.run_worker(self._command("cancel", run_id=active.id))
         elif self._pending:
@@ -137,10 +147,7 @@ class Chat(App[Exception]):
     def action_scroll(self, pages: int) -> None:
         (self._transcript.scroll_page_up if pages < 0 else self._transcript.scroll_page_down)()
 
-    def _send_draft(self, if_busy: str | None) -> None:
-        if not (text := self._composer.text).strip():
-            return
-        self._composer.clear()
+    def _send(self, text: str, if_busy: str | None) -> None:
         command_id = new_id()
         self._pending[command_id] = text
         self._changed.set()
