@@ -1,13 +1,57 @@
+import contextlib
+import os
+
 import pytest
 
+from tests.support.postgres import Cluster, Missing
 from tests.support.servers import Processes, serve
 from tests.support.stage import Stage, echo
 from threadline import App
 
 
+@contextlib.contextmanager
+def needing_binaries():
+    try:
+        yield
+    except Missing as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with needing_binaries():
+        cluster = Cluster()
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.remove()
+
+
 @pytest.fixture
-def db(tmp_path):
+def pooled_db(cluster):
+    with needing_binaries(), cluster.pooler() as port:
+        yield cluster.new_url(port)
+
+
+@pytest.fixture
+def sqlite_db(tmp_path):
     return str(tmp_path / "threadline.db")
+
+
+@pytest.fixture
+def postgres_db(cluster):
+    return cluster.new_url()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request):
+    """Whatever uses a database is thereby the contract suite, and runs on both stores."""
+    return request.getfixturevalue(f"{request.param}_db")
+
+
+def only_on(store):
+    return pytest.mark.parametrize("db", [store], indirect=True)
 
 
 @pytest.fixture

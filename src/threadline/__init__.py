@@ -1,6 +1,6 @@
 """Threadline: durable runs for AI agents.
 
-This package and `threadline.agents` are public. Every other module may change in any release.
+This package, `threadline.agents` and `threadline.testing` are public. Every other module may change in any release.
 """
 
 import importlib
@@ -9,20 +9,48 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from threadline.app import App
     from threadline.core.commands import Receipt
-    from threadline.core.errors import RunFailed, ThreadlineError
+    from threadline.core.errors import (
+        ChildRunFailed,
+        RunFailed,
+        ThreadlineError,
+        ToolDenied,
+        ToolFailed,
+        ToolOutcomeUnknown,
+    )
     from threadline.core.messages import Message
     from threadline.runtime.run import Run
+    from threadline.runtime.steps import idempotency_key
+    from threadline.runtime.tools import tool
 
-__all__ = ["App", "Message", "Receipt", "Run", "RunFailed", "ThreadlineError"]
+__all__ = [
+    "App",
+    "ChildRunFailed",
+    "Message",
+    "Receipt",
+    "Run",
+    "RunFailed",
+    "ThreadlineError",
+    "ToolDenied",
+    "ToolFailed",
+    "ToolOutcomeUnknown",
+    "idempotency_key",
+    "tool",
+]
 
 # Imported on first use, so that a client loads none of the server.
 _MODULE_BY_NAME = {
     "App": "app",
+    "ChildRunFailed": "core.errors",
     "Message": "core.messages",
     "Receipt": "core.commands",
     "Run": "runtime.run",
     "RunFailed": "core.errors",
     "ThreadlineError": "core.errors",
+    "ToolDenied": "core.errors",
+    "ToolFailed": "core.errors",
+    "ToolOutcomeUnknown": "core.errors",
+    "idempotency_key": "runtime.steps",
+    "tool": "runtime.tools",
 }
 
 if not TYPE_CHECKING:

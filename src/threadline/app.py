@@ -14,7 +14,7 @@ from threadline.core.errors import StartupError, ThreadlineError
 from threadline.core.limits import through_json
 from threadline.core.messages import Part
 from threadline.node import Node, Settings, start_node
-from threadline.runtime.agent import Agent, AgentFunction, AgentSettings
+from threadline.runtime.agent import Agent, AgentFunction, Agents, AgentSettings
 from threadline.server.responses import problem_response
 from threadline.server.routes import Authenticate
 
@@ -24,7 +24,7 @@ _F = TypeVar("_F", bound=AgentFunction)
 class App:
     """A set of agents. Run it with `threadline serve`, or mount it in another ASGI application.
 
-    `db` is the path of a SQLite file. It defaults to `$THREADLINE_DB`, then to `threadline.db`.
+    `db` is a SQLite file or a `postgresql://` URL. It defaults to `$THREADLINE_DB`, then to `threadline.db`.
     `default_agent` answers a send that names none, and defaults to the first agent declared.
     `authenticate` takes a Starlette request and returns the user's id, or None to refuse it.
     """
@@ -52,7 +52,8 @@ class App:
         """Declares an agent: an async function, or an async generator of text, that takes a `Run`.
 
         `timeout_seconds` bounds the whole run and `idle_seconds` the time between its events. `concurrency` is how
-        many of its runs one process executes at once; the rest wait their turn.
+        many of its runs one process executes at once; the rest wait their turn. A run stays with the `version` that it
+        began with, so old code can be declared beside new.
         """
 
         if function is None:
@@ -61,15 +62,15 @@ class App:
             raise RuntimeError("Agents must be declared before the app starts.")
         settings.setdefault("name", getattr(function, "__name__", "agent"))
         agent = Agent(function=function, **settings)
-        if any(other.name == agent.name for other in self._agents):
-            raise ValueError(f"There is already an agent named {agent.name!r}.")
+        if any((other.name, str(other.version)) == (agent.name, str(agent.version)) for other in self._agents):
+            raise ValueError(f"There is already an agent named {agent.name!r} with the version {agent.version}.")
         self._agents.append(agent)
         return function
 
     @asynccontextmanager
     async def lifespan(self, host: object = None, /) -> AsyncIterator[None]:
         """Opens the database and executes runs. Pass it to the host: `FastAPI(lifespan=app.lifespan)`."""
-        async with self._start(Settings(db=self._database())):
+        async with self._start(Settings.from_environment(self._database())):
             yield
 
     async def send(
@@ -87,6 +88,8 @@ class App:
         """Sends a message on behalf of `user`. Give a `command_id` to make the call safe to repeat."""
         fields = {"text": text, "parts": parts, "agent": agent, "context": context, "if_busy": if_busy}
         command = {"type": "send", "id": uuid.uuid4().hex if command_id is None else command_id, **fields}
+        if not (user is None or isinstance(user, str)):
+            raise TypeError(f"user must be a string, as authenticate returns it, not {type(user).__name__}.")
         if self._node is None:
             raise _not_started()
         parsed = parse_command(through_json(command, "A message"))
@@ -107,14 +110,14 @@ class App:
     async def _start(self, settings: Settings) -> AsyncIterator[Node]:
         if self._node:
             raise RuntimeError("The app is already running.")
-        names = [agent.name for agent in self._agents]
-        if not names:
+        agents = Agents(self._agents)
+        if not (names := agents.names):
             raise StartupError("The app has no agents. Declare one with @app.agent.")
         default_agent = self._default_agent or names[0]
         if default_agent not in names:
             raise StartupError(f"default_agent is {default_agent!r}, but the app has only: {', '.join(names)}.")
         try:
-            async with start_node(settings, self._agents, default_agent, self._authenticate) as self._node:
+            async with start_node(settings, agents, default_agent, self._authenticate) as self._node:
                 yield self._node
         finally:
             self._node = None

@@ -2,12 +2,18 @@
 
 import contextlib
 
+import pytest
 from textual import events
 
 from tests.support.api import until
 from tests.support.proxy import Proxy
 from threadline.cli.chat import Chat
 from threadline.client.connection import Connection
+
+
+@pytest.fixture
+def db(sqlite_db):
+    return sqlite_db
 
 
 @contextlib.asynccontextmanager

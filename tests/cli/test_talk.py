@@ -11,6 +11,11 @@ from threadline.cli.terminal import GrowingText, inert
 
 
 @pytest.fixture
+def db(sqlite_db):
+    return sqlite_db
+
+
+@pytest.fixture
 def cli(api):
     return lambda *arguments, **options: run_cli(*arguments, THREADLINE_URL=api.url, **options)
 
@@ -83,6 +88,8 @@ async def test_tail_shows_a_threads_past_and_follows_it(api, processes):
         (["send", "Hi", "--thread", "../runs"], "not a valid thread id"),
         (["tail", "nope"], "There is no thread 'nope'"),
         (["chat"], "needs a terminal"),
+        (["threads", "--url", "127.0.0.1:99999"], "must be like http://HOST:PORT"),
+        (["threads", "--token", "é"], "printable ASCII"),
         (["threads", "--url", f"127.0.0.1:{free_port()}"], "Start `threadline serve`"),
     ],
 )

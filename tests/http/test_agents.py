@@ -5,8 +5,11 @@ import sys
 
 import pytest
 
+from tests.conftest import only_on
 from tests.support.api import of_type, problem, streamed_text
+from tests.support.database import execute
 from tests.support.servers import serve
+from tests.support.stage import echo
 from threadline import App, RunFailed
 
 
@@ -145,6 +148,29 @@ async def test_concurrency_holds_runs_back_in_order_and_other_agents_go_on(app, 
         await stage.next("m4")
 
 
+async def test_a_thread_that_cannot_be_claimed_does_not_keep_others_from_their_place(app, db, stage):
+    app.agent(stage.puppet, name="scarce", concurrency=1)
+    async with serve(app, db) as api:
+        for thread in ("first", "damaged", "last"):
+            await api.send(thread, thread, agent="scarce")
+        await execute(api, "UPDATE threads SET state = $1 WHERE id = 'damaged'", b"junk")
+        (await stage.next("first")).finish()
+        await stage.next("last")
+
+
+@only_on("sqlite")
+async def test_a_run_whose_agent_is_gone_ends_and_frees_its_thread(app, db, monkeypatch, caplog):
+    monkeypatch.setattr("threadline.runtime.upkeep.MISSING_AGENT_SECONDS", 0)
+    async with serve(app, db) as api:
+        run = await api.send("Hi")
+    other = App()
+    other.agent(echo)
+    async with serve(other, db) as api:
+        await api.turn("the thread works")
+        assert (await api.finish(run))[-1]["error"]["code"] == "agent_missing"
+    assert "Runs need the agent puppet" in caplog.text
+
+
 async def test_an_agent_that_never_pauses_is_slowed_and_can_be_stopped(app, db):
     @app.agent
     async def flood(run):
@@ -176,6 +202,8 @@ async def test_a_run_with_no_chat_is_deduplicated_listed_and_cancellable(api, st
     assert [run["id"] for run in (await api.get("/v1/runs"))["runs"]] == [unnamed["run_id"], "job-1"]
     assert [run["id"] for run in (await api.get("/v1/runs", status="completed"))["runs"]] == ["job-1"]
     assert (await api.get("/v1/threads"))["threads"] == []
+    await api.http.delete(f"/v1/threads/{first['thread_id']}")
+    assert problem(await api.http.get("/v1/runs/job-1")) == (410, "thread_deleted")
 
 
 async def test_a_run_with_no_chat_cannot_take_another_runs_id(api):

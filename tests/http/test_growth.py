@@ -2,10 +2,12 @@
 
 import asyncio
 
+from tests.conftest import only_on
 from tests.support.api import streamed_text, text_of
 from threadline.store import sqlite
 
 
+@only_on("sqlite")
 async def test_a_thread_of_thousands_of_turns_opens_and_answers_with_the_work_of_a_short_one(app, api, monkeypatch):
     """Counts the instructions that SQLite executes, which unlike time is the same on every machine."""
     instructions = 0

@@ -92,7 +92,9 @@ async def test_a_stop_closes_the_models_connection_and_the_next_turn_is_valid(ap
     assert endpoint.requests[1]["messages"][1:] == [{"role": "user", "content": "one\n\ntwo"}]
 
 
-@pytest.mark.parametrize(("ending", "code"), [([KEEP_ALIVES], "model_stalled"), ([], "model_incomplete")])
+@pytest.mark.parametrize(
+    ("ending", "code"), [([KEEP_ALIVES], "model_stalled"), ([], "model_incomplete"), ([chunk("abort")], "model_error")]
+)
 async def test_an_answer_that_stalls_or_just_ends_is_not_a_success(api, endpoint, ending, code):
     endpoint.scripts = [[chunk(content="A few tokens"), *ending]]
     events = await api.turn("Hi", agent="impatient")

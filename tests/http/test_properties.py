@@ -103,7 +103,7 @@ def check_commands_took_effect_once(workload, log):
         answers = workload.answers[command["id"]]
         firsts = [answer.pop("duplicate") for answer in answers].count(False)
         assert all(answer == answers[0] for answer in answers)
-        assert firsts == 1 or answers[0]["code"] == "command_cancelled"
+        assert firsts == 1
         accepted = command["type"] in ("send", "rewrite_message") and "code" not in answers[0]
         assert effects[command["id"]] == accepted
         if command.get("if_busy") in ("interrupt", "queue", "steer"):

@@ -61,7 +61,9 @@ async def test_a_cancel_can_overtake_its_send_even_on_a_new_thread(api):
     assert problem(await api.http.get("/v1/threads/t")) == (404, "thread_not_found")
     assert (await api.get("/v1/threads"))["threads"] == []
 
-    assert problem(await api.post("send", id="late", text="Hi")) == (409, "command_cancelled")
+    first, again = [await api.post("send", id="late", text="Hi") for _ in range(2)]
+    assert problem(first) == (409, "command_cancelled")
+    assert (first.json()["duplicate"], again.json()) == (False, first.json() | {"duplicate": True})
     assert (await api.command("send", text="Next"))["seq"] == 1
 
 
@@ -77,7 +79,7 @@ async def test_a_command_id_stands_for_its_run(api):
 
 async def test_cancelling_a_finished_run_changes_nothing(api):
     events = await api.turn("Hi")
-    assert (await api.command("cancel", run_id=events[0]["run_id"]))["previous_status"] == "completed"
+    assert (await api.command("cancel", run_id=events[0]["run_id"], hold_queue=True))["previous_status"] == "completed"
     assert await api.log() == events
 
 
@@ -93,3 +95,5 @@ async def test_server_code_sends_with_the_same_receipts(app, api):
     assert (await app.send("t", "from code", agent="echo", command_id="c")).duplicate
     await api.finish(receipt.run_id)
     assert await api.transcript() == ["from code", "from code "]
+    with pytest.raises(TypeError, match="user must be a string"):
+        await app.send("other", "Hi", user=42)

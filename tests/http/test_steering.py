@@ -60,3 +60,26 @@ async def test_cancelling_a_steering_message_withdraws_it_and_spares_the_run(api
     await api.command("cancel", command_id="read")
 
     assert (await steering(puppet), await api.status(run)) == ([], "running")
+
+
+async def test_unread_messages_for_different_agents_get_a_run_each(api):
+    run = await api.send("first")
+    await api.send("one", if_busy="steer", agent="echo")
+    await api.send("two", if_busy="steer")
+    await api.command("cancel", run_id=run, hold_queue=True)
+    queue = (await api.snapshot())["queue"]
+    assert [(text_of(entry["message"]), entry["agent"]) for entry in queue] == [("one", "echo"), ("two", "puppet")]
+
+
+async def test_a_steering_sends_command_id_stands_for_the_run_that_it_became(api):
+    run = await api.send("first")
+    for text in ("one", "two", "three"):
+        await api.send(text, id=text, if_busy="steer", agent="echo")
+    await api.command("cancel", run_id=run, hold_queue=True)
+
+    await api.command("edit_queued", command_id="one", text="uno")
+    await api.command("cancel", command_id="three")
+    await api.finish((await api.command("promote", command_id="one"))["run_id"])
+
+    assert await api.transcript() == ["first", "", "uno", "two", "two "]
+    assert (await api.command("promote", command_id="one"))["previous_status"] == "completed"

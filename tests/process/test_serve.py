@@ -63,6 +63,12 @@ async def test_ctrl_c_ends_open_streams_and_the_run_resumes_at_the_next_start(pr
     assert await server.api.transcript() == ["Hi", "before after"]
 
 
+async def test_ctrl_c_does_not_wait_for_an_agents_thread(processes):
+    server = await processes.serve(AGENTS)
+    await server.api.wait_for(await server.api.send("Hi", agent="stuck_in_a_thread"), "part.delta")
+    assert await server.stop(signal.SIGINT) == 0
+
+
 async def test_reload_picks_up_a_change(processes):
     source = "from threadline import App\napp = App()\n@app.agent\nasync def {}(run): ...\n"
     path = processes.folder / "mine.py"
@@ -119,6 +125,13 @@ async def test_a_newer_format_is_left_untouched(processes):
         ("import threadline\nchat = threadline.App()", ["mine:app"], "Did you mean mine:chat?"),
         ("import threadline\napp = threadline.App()", ["mine"], "no agents"),
         ("", ["--db", "absent/x.db"], "does not exist"),
+        ("", ["--model", "m", "--model-url", "http://127.0.0.1:abc/v1"], "must be like http://HOST:PORT"),
+        (
+            "",
+            ["--db", f"postgresql://me:hunter2@127.0.0.1:{free_port()}/x"],
+            "Cannot connect to postgresql://127.0.0.1",
+        ),
+        ("", ["--db", "mysql://127.0.0.1/x"], "a file or a postgresql:// URL"),
         ("", ["--model", "gpt"], "OPENAI_API_KEY"),
         ("", ["--model-url", "http://127.0.0.1:1/v1"], "need --model"),
     ],

@@ -1,6 +1,7 @@
 """The app that server processes run. Tests steer its agents through files in the working folder."""
 
 import asyncio
+import threading
 from pathlib import Path
 
 from tests.support.stage import echo
@@ -26,5 +27,6 @@ app.agent(gated, name="fragile", on_crash="fail")
 
 
 @app.agent
-async def broken(run):
-    raise ValueError("the key is hunter2")
+async def stuck_in_a_thread(run):
+    yield "waiting"
+    await asyncio.to_thread(threading.Event().wait)

@@ -1,6 +1,7 @@
 """An agent that is one call to an OpenAI-compatible chat endpoint."""
 
 import asyncio
+import json
 import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from threadline.core.errors import RunFailed
+from threadline.core.limits import check_url
 from threadline.core.messages import Message
 from threadline.runtime.run import Run
 
@@ -34,8 +36,8 @@ def chat_model(
     key = api_key or os.environ.get("OPENAI_API_KEY")
     if not (key or url or os.environ.get("OPENAI_BASE_URL")):
         raise ValueError("OpenAI needs a key. Set OPENAI_API_KEY, or give the URL of another endpoint.")
-    if url is not None and not url.startswith(("http://", "https://")):
-        raise ValueError(f"The model's URL must start with http:// or https://. It is {url!r}.")
+    if url is not None:
+        check_url(url, "The model's URL")
     # Local servers want no key, but the SDK insists on one. Stalls are timed here, not by the SDK.
     client = openai.AsyncOpenAI(base_url=url, api_key=key or "none", timeout=openai.Timeout(None, connect=10))
     completions = client.chat.completions
@@ -63,6 +65,9 @@ def chat_model(
         return finish_reason
 
     async def model(run: Run) -> None:
+        await run.step(call_model, run)
+
+    async def call_model(run: Run) -> None:
         try:
             finish_reason = await stream_answer(run, _prompt(system, await run.history(history_limit)))
         except TimeoutError:
@@ -77,6 +82,10 @@ def chat_model(
         except openai.APIError as error:
             reason = error.message.replace(key, "[key]") if key else error.message
             raise RunFailed(f"The model's server failed the request. {reason[:1000]}", code="model_error") from None
+        except json.JSONDecodeError as error:
+            raise RunFailed("The model's server sent a chunk that is not JSON.", code="model_error") from error
+        if finish_reason in ("error", "abort"):  # OpenRouter's and vLLM's words for an answer that broke off.
+            raise RunFailed(f"The model's answer broke off, with the reason {finish_reason!r}.", code="model_error")
         if not finish_reason:
             raise RunFailed("The model's stream ended with no finish reason.", code="model_incomplete")
         if finish_reason != "stop":

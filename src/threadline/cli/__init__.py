@@ -25,7 +25,7 @@ def _root(
     """Durable runs for AI agents. Start with `threadline serve`, then `threadline chat`."""
 
 
-for _command in (serve.serve, talk.chat, talk.send, talk.tail, talk.threads, talk.runs, talk.cancel):
+for _command in (serve.serve, serve.worker, talk.chat, talk.send, talk.tail, talk.threads, talk.runs, talk.cancel):
     _cli.command()(_command)
 
 

@@ -115,7 +115,8 @@ class Chat(App[Exception]):
         self._composer = Composer(highlight_cursor_line=False, placeholder="Enter sends. Ctrl-J starts a new line.")
 
     def unsent(self) -> list[str]:
-        return [text for command_id, text in self._pending.items() if command_id not in self._accepted_at]
+        texts = [text for command_id, text in self._pending.items() if command_id not in self._accepted_at]
+        return [text for text in (*texts, self._composer.text) if text.strip()]
 
     def compose(self) -> ComposeResult:
         yield from (self._transcript, self._queue, self._composer, Footer())
@@ -134,9 +135,16 @@ class Chat(App[Exception]):
 
     def _promote_first(self) -> None:
         if queue := self._view.snapshot().queue:
-            self.run_worker(self._command("promote", run_id=queue[0].run_id))
+            self.run_worker(self._command("promote", run_id=queue[0].run_id, interrupts=self._run_in_view()))
         elif self._pending:
-            self.run_worker(self._command("promote", command_id=next(iter(self._pending))))
+            self.run_worker(
+                self._command("promote", command_id=next(reversed(self._pending)), interrupts=self._run_in_view())
+            )
+
+    def _run_in_view(self) -> str | None:
+        """The run that the user means to stop. A command that is delayed must not stop a later one."""
+        active = self._view.snapshot().active_run
+        return active.id if active else next(iter(self._pending), None)
 
     def on_composer_stopped(self) -> None:
         if active := self._view.snapshot().active_run:
@@ -149,14 +157,15 @@ class Chat(App[Exception]):
 
     def _send(self, text: str, if_busy: str | None) -> None:
         command_id = new_id()
+        interrupts = self._run_in_view() if if_busy else None
         self._pending[command_id] = text
         self._changed.set()
         self._transcript.anchor()
-        self.run_worker(self._deliver(command_id, text, if_busy))
+        self.run_worker(self._deliver(command_id, text, if_busy=if_busy, interrupts=interrupts))
 
-    async def _deliver(self, command_id: str, text: str, if_busy: str | None) -> None:
+    async def _deliver(self, command_id: str, text: str, **options: str | None) -> None:
         """Only a refusal hands the text back. While the outcome is unknown, the same command goes again."""
-        fields = {"id": command_id, "message_id": command_id, "text": text, "agent": self._agent, "if_busy": if_busy}
+        fields = {"id": command_id, "message_id": command_id, "text": text, "agent": self._agent, **options}
         async with self._in_order:
             while command_id in self._pending and command_id not in self._accepted_at:
                 try:
@@ -166,13 +175,15 @@ class Chat(App[Exception]):
                 except Unreachable:
                     await asyncio.sleep(1)
                 except ThreadlineError as refusal:
-                    if not refusal.retryable:
+                    if refusal.retryable or refusal.status >= 500:
+                        await asyncio.sleep(1)
+                    else:
                         self._pending.pop(command_id, None)
                         self._composer.insert(f"{text}\n" if self._composer.text else text, (0, 0))
                         self._complain(refusal)
         self._changed.set()
 
-    async def _command(self, kind: str, **fields: str) -> None:
+    async def _command(self, kind: str, **fields: str | None) -> None:
         try:
             async with self._in_order:
                 await self._server.command(self._chat_thread_id, kind, **fields)

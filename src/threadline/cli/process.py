@@ -1,12 +1,15 @@
 """The server's process: its app, its socket, its log and its signals."""
 
+import asyncio
 import dataclasses
 import errno
 import logging
+import os
 import signal
 import socket
+import threading
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
@@ -16,7 +19,8 @@ from threadline.app import App
 from threadline.cli.loading import load_app
 from threadline.cli.terminal import fail, note
 from threadline.core.errors import StartupError
-from threadline.node import Settings
+from threadline.node import Node, Settings
+from threadline.store import is_postgres
 
 if TYPE_CHECKING:
     from threadline.cli.serve import ServeOptions
@@ -24,14 +28,13 @@ if TYPE_CHECKING:
 _SHUTDOWN_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Streams end by themselves at a shutdown. This is for a client that has stopped reading or sending.
 _STUCK_CONNECTION_SECONDS = 1
+_LEFTOVER_SECONDS = 2
 
 
 def run_server(options: "ServeOptions") -> None:
     try:
         app = _build_app(options)
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        db = app._database() if options.db is None else options.db
-        settings = Settings(db=db, long_poll_seconds=options.long_poll_seconds)
+        settings = _prepare(app, options.db, options.settings)
         # Bound first, so that a port in use leaves no new database behind.
         with _listen(options.host, options.port) as listener:
             # uvicorn raises a signal again once it has shut down for it. A clean stop should exit with 0.
@@ -40,6 +43,53 @@ def run_server(options: "ServeOptions") -> None:
             _Server(app, settings).run([listener])
     except StartupError as error:
         fail(str(error))
+
+
+def run_worker(target: str, db: str | None, chosen: dict[str, Any]) -> None:
+    async def work(app: App, settings: Settings) -> None:
+        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+        for number in _SHUTDOWN_SIGNALS:
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+        async with app._start(settings) as node:
+            _announce("Threadline's worker is running", app, node)
+            await stopping.wait()
+        _exit_soon()
+
+    try:
+        app = load_app(target)
+        settings = _prepare(app, db, chosen)
+        if not is_postgres(settings.db):
+            raise StartupError("A separate worker needs --db postgresql://... On SQLite, `serve` executes the runs.")
+        with asyncio.Runner(loop_factory=uvicorn.Config(app, log_config=None).get_loop_factory()) as runner:
+            runner.run(work(app, settings))
+    except StartupError as error:
+        fail(str(error))
+
+
+def _prepare(app: App, db: str | None, chosen: dict[str, Any]) -> Settings:
+    """Called after the app is imported, so that a log which it has set up is left alone."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    return Settings(db=app._database() if db is None else db, **chosen)
+
+
+def _exit_soon() -> None:
+    """The database is closed by now. Python would wait for ever for a thread or a task that an agent left going."""
+
+    def leave() -> None:
+        note("Exiting, though an agent's thread or task has not ended.")
+        os._exit(0)
+
+    timer = threading.Timer(_LEFTOVER_SECONDS, leave)
+    timer.daemon = True
+    timer.start()
+
+
+def _announce(headline: str, app: App, node: Node) -> None:
+    note(headline)
+    note(f"  agents    {', '.join(dict.fromkeys(agent.name for agent in app._agents))}")
+    note(f"  database  {node.engine.log.store}")
+    if node.worker is None and not node.engine.log.store.is_shared:
+        note("  warning   With --no-worker on SQLite, nothing executes the runs.")
 
 
 class _Server(uvicorn.Server):
@@ -63,8 +113,8 @@ class _Server(uvicorn.Server):
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         async with self._running:
             await super().serve(sockets)
-            for number in _SHUTDOWN_SIGNALS:
-                signal.signal(number, signal.SIG_DFL)  # From here, a second signal ends the process at once.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # While steps finish, Ctrl-C ends the process at once.
+        _exit_soon()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
@@ -72,9 +122,7 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         host, port = sockets[0].getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        note(f"Threadline is serving on {url}")
-        note(f"  agents    {', '.join(agent.name for agent in self._app._agents)}")
-        note(f"  database  {node.engine.log.store}")
+        _announce(f"Threadline is serving on {url}", self._app, node)
         note(f"  try       threadline chat{'' if url == 'http://127.0.0.1:8440' else f' --url {url}'}")
 
 

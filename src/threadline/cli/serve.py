@@ -1,7 +1,7 @@
-"""`threadline serve`: its flags. The server itself is imported only when it is run."""
+"""`threadline serve` and `threadline worker`: their flags. The server itself is imported only when it is run."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,8 +24,15 @@ class ServeOptions:
     db: str | None
     host: str
     port: int
-    long_poll_seconds: float
+    settings: dict[str, Any]
     model: ModelOptions | None
+
+
+_Db = Annotated[
+    str | None, flag("--db", "A SQLite file or a postgresql:// URL. By default the app's, or threadline.db.")
+]
+_Lease = Annotated[float, flag("--lease", "Seconds after which a silent worker's runs are taken over.", min=0.1)]
+_Drain = Annotated[float, flag("--drain", "Seconds that steps in flight get to finish after SIGTERM.", min=0)]
 
 
 def serve(
@@ -33,7 +40,7 @@ def serve(
         str | None,
         typer.Argument(metavar="[MODULE:APP]", help="Your app. With none, and no --model, a demo agent answers."),
     ] = None,
-    db: Annotated[str | None, flag("--db", "A SQLite file. By default the app's, or threadline.db.")] = None,
+    db: _Db = None,
     host: Annotated[str, flag("--host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, flag("--port", "0 picks a free one.", min=0, max=65535)] = 8440,
     model: Annotated[str | None, flag("--model", "Serve this model, as the agent `model`.")] = None,
@@ -43,6 +50,9 @@ def serve(
     model_history: Annotated[int | None, flag("--model-history", "Messages to show the model.", min=1)] = None,
     model_stall: Annotated[float, flag("--model-stall", "Seconds of silence that fail a run.", min=0.01)] = 120,
     long_poll: Annotated[float, flag("--long-poll", "Seconds that a live read may be silent.", min=0.01)] = 10,
+    lease: _Lease = 10,
+    drain: _Drain = 20,
+    no_worker: Annotated[bool, flag("--no-worker", "Serve requests, and leave runs to other processes.")] = False,
     reload: Annotated[bool, flag("--reload", "Restart when a Python file in this folder changes.")] = False,
 ) -> None:
     """Run the server."""
@@ -60,10 +70,23 @@ def serve(
             history_limit=model_history,
             stall_seconds=model_stall,
         )
-    options = ServeOptions(target=target, db=db, host=host, port=port, long_poll_seconds=long_poll, model=model_options)
+    settings = {"long_poll_seconds": long_poll, "lease_seconds": lease, "drain_seconds": drain, "worker": not no_worker}
+    options = ServeOptions(target=target, db=db, host=host, port=port, settings=settings, model=model_options)
     if reload:
         import watchfiles
 
         watchfiles.run_process(".", target=run_server, args=(options,), watch_filter=watchfiles.PythonFilter())
     else:
         run_server(options)
+
+
+def worker(
+    target: Annotated[str, typer.Argument(metavar="MODULE:APP", help="Your app.")],
+    db: _Db = None,
+    lease: _Lease = 10,
+    drain: _Drain = 20,
+) -> None:
+    """Execute runs from a PostgreSQL database, and serve no requests."""
+    from threadline.cli.process import run_worker
+
+    run_worker(target, db, {"lease_seconds": lease, "drain_seconds": drain})

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import Annotated, Any
 
-import httpx2
 import msgspec
 import typer
 from rich.console import Console
@@ -43,10 +42,10 @@ def chat(thread: _Thread = None, agent: _Agent = None, url: _Url = _DEFAULT_URL,
         screen = Chat(server, thread_id, agent)
         error = await screen.run_async()
         for text in screen.unsent():
-            note(f"Not confirmed as sent: {text}")
+            note(f"Not sent, or not confirmed: {text}")
         if error:
             raise error
-        note(f"To rejoin: threadline chat --thread {thread_id}{_url_flag(url)}")
+        note(f"To rejoin: threadline chat --thread {thread_id}{f' --agent {agent}' if agent else ''}{_url_flag(url)}")
 
     _talk(url, token, work)
 
@@ -151,6 +150,9 @@ def cancel(
             thread_id, run_id = target, active.id
         else:
             note(f"Thread {target} has no active run.")
+            receipt = await server.command(target, "hold_queue") if hold_queue else None
+            if as_json:
+                _print_json(receipt)
             return
         receipt = await server.command(thread_id, "cancel", run_id=run_id, hold_queue=hold_queue)
         if as_json:
@@ -164,16 +166,19 @@ def cancel(
 
 
 def _talk(url: str, token: str | None, work: Callable[[Connection], Awaitable[None]]) -> None:
+    try:
+        server = Connection(url, token)
+    except ValueError as error:
+        fail(str(error))
+
     async def connected() -> None:
-        async with Connection(url, token) as server:
+        async with server:
             await work(server)
 
     try:
         asyncio.run(connected())
     except (ThreadlineError, Unreachable) as error:
         fail(str(error))
-    except httpx2.InvalidURL as error:
-        fail(f"--url {url} is not a URL: {error}")
 
 
 async def _find_run(server: Connection, run_id: str) -> Any:
@@ -194,9 +199,10 @@ async def _print_run(server: Connection, run_id: str, as_json: bool) -> None:
             _print_json(*batch)
         else:
             answer.apply(events)
-            text = "".join(part["text"] for part in answer.parts() if part["type"] == "text")
-            output.show(text, final=isinstance(last, RunFinished))
+            output.show(answer.text(), final=isinstance(last, RunFinished))
     assert isinstance(last, RunFinished)
+    if last.result is not None and not (as_json or answer.text()):
+        _print_json(last.result)
     if last.status != "completed":
         fail(f"The run failed. {last.error.message}" if last.error else f"The run was {last.status}.")
 

@@ -13,7 +13,7 @@ import msgspec
 from threadline.core.commands import Receipt
 from threadline.core.errors import ThreadlineError
 from threadline.core.events import event_from_json
-from threadline.core.limits import check_id
+from threadline.core.limits import check_id, check_url
 from threadline.core.view import Snapshot, View
 
 _RESEND_SECONDS = 30.0
@@ -39,7 +39,10 @@ def run_path(run_id: str) -> str:
 
 class Connection:
     def __init__(self, url: str, token: str | None = None) -> None:
-        self.url = url if "://" in url else f"http://{url}"
+        self.url = check_url(url if "://" in url else f"http://{url}", "The server's URL")
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("The token may hold only printable ASCII.")
         self.on_connected: Callable[[bool], None] = lambda connected: None
         headers = {"authorization": f"Bearer {token}"} if token else {}
         timeout = httpx2.Timeout(_SILENCE_SECONDS, connect=5)

@@ -21,6 +21,10 @@ class Answer:
                     chunks.append(event.delta)
             elif isinstance(event, e.PartStarted):
                 self._start(event)
+            elif isinstance(event, e.StepStarted) and event.part_id in self._parts:
+                self._parts[event.part_id]["status"] = "running"
+            elif isinstance(event, e.PartEnded) and event.status and event.part_id in self._parts:
+                self._parts[event.part_id].update(status=event.status, result=event.result)
             elif isinstance(event, e.PartsRetracted):
                 for part_id in event.part_ids:
                     self._parts.pop(part_id, None)
@@ -32,9 +36,14 @@ class Answer:
             self._parts[part_id]["text"] = chunks[0]
         return [dict(part) for part in self._parts.values()]
 
+    def text(self) -> str:
+        return "".join(part["text"] for part in self.parts() if part["type"] == "text")
+
     def _start(self, event: e.PartStarted) -> None:
         part = self._parts[event.part_id] = {"type": event.kind, "id": event.part_id}
         if event.kind in ("text", "reasoning"):
             self._chunks[event.part_id] = []
         elif event.kind == "data":
             part.update(name=event.name, data=event.data)
+        elif event.kind == "tool":
+            part.update(name=event.name, arguments=event.arguments, status="pending")

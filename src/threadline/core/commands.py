@@ -1,7 +1,9 @@
 """The commands that change a thread, their receipts, and their decoding from untrusted JSON."""
 
 import hashlib
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -33,7 +35,7 @@ class _Command(_Strict, kw_only=True):
 
     def __post_init__(self) -> None:
         check_id(self.id, "command id")
-        for field in ("command_id", "run_id", "message_id", "new_message_id", "request_id", "interrupts"):
+        for field in ("command_id", "run_id", "message_id", "new_message_id", "request_id", "claim_id", "interrupts"):
             if (value := getattr(self, field, None)) is not None:
                 check_id(value, field)
 
@@ -97,6 +99,24 @@ class ReleaseQueue(_Command, tag="release_queue"):
     pass
 
 
+class Respond(_Command, tag="respond", kw_only=True):
+    request_id: str
+    approved: bool | None = None
+    value: Any = UNSET
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if [self.approved is not None, self.value is not UNSET, self.error is not None].count(True) != 1:
+            raise ValueError("Give one of `approved`, `value` and `error`")
+
+
+class Claim(_Command, tag="claim", kw_only=True):
+    request_id: str
+    claim_id: str | None = None  # To renew: the id of the command that made the claim.
+    lease_seconds: Annotated[float, Meta(gt=0, le=86400)] | None = None
+
+
 class _Branches(_Command, kw_only=True):
     """Runs an earlier turn again. The agent and the context default to that turn's."""
 
@@ -144,12 +164,15 @@ Command = (
     | MoveQueued
     | HoldQueue
     | ReleaseQueue
+    | Respond
+    | Claim
     | Regenerate
     | RewriteMessage
     | SwitchBranch
     | UpdateThread
 )
 RunCommand = Promote | Cancel | EditQueued | MoveQueued
+_CHOICES = {"`$.type`": [kind.__struct_config__.tag for kind in get_args(Command)], "`$.if_busy`": get_args(IfBusy)}
 
 
 class StartRun(_Strict, kw_only=True):
@@ -182,6 +205,7 @@ class Receipt(Struct, kw_only=True, omit_defaults=True):
     run_id: str | None = None
     message_id: str | None = None
     previous_status: Status | None = None  # What the named run was doing when the command arrived.
+    until: datetime | None = None  # When a claim lapses.
     seq: int
     duplicate: bool
 
@@ -209,7 +233,9 @@ def parse_json(body: bytes) -> Any:
     try:
         value = msgspec.json.decode(body.decode("utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ThreadlineError("malformed_json", f"The body is not valid JSON in UTF-8: {error}.") from None
+        has_surrogate = re.search(rb"\\u[dD][89a-fA-F]", body)
+        advice = " Look for half of a surrogate pair, as is left by cutting an emoji in two." if has_surrogate else ""
+        raise ThreadlineError("malformed_json", f"The body is not valid JSON in UTF-8: {error}.{advice}") from None
     except RecursionError:
         raise _too_deep() from None
     return value
@@ -230,7 +256,9 @@ def _convert(value: Any, kind: type[_T]) -> _T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise ThreadlineError("invalid_command", f"The command is not valid: {error}.") from None
+        choices = _CHOICES.get(str(error).rpartition(" - at ")[2])
+        advice = f" Use one of: {', '.join(choices)}." if choices else ""
+        raise ThreadlineError("invalid_command", f"The command is not valid: {str(error)[:500]}.{advice}") from None
 
 
 def _too_deep() -> ThreadlineError:

@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct
 
 from threadline.core import commands as c
 from threadline.core import events as e
-from threadline.core import limits
+from threadline.core import limits, requests
 from threadline.core.decision import Decision
 from threadline.core.errors import ThreadlineError, message_not_found, run_not_found
 from threadline.core.messages import Message
@@ -23,13 +23,16 @@ class Facts(Struct, kw_only=True):
     """What a command needs to know beyond the thread's own state. The engine looks it up under the lock."""
 
     default_agent: str
+    claim_seconds: float
     user: str | None = None
     new_run_id: str | None = None  # Chosen by the caller, for a run with no chat.
+    parent: e.Parent | None = None
     named_receipt: c.Receipt | None = None  # That of the command which `command_id` names.
     named_run: RunRecord | None = None  # The named run, or the run of the named message.
     named_message: Message | None = None
     branch_head_id: str | None = None  # The newest message beneath the named one.
     message_id_taken: bool = False
+    closed_request: e.RequestClosed | None = None
 
 
 def decide(decision: Decision, command: c.Command, facts: Facts) -> c.Receipt:
@@ -45,6 +48,10 @@ def decide(decision: Decision, command: c.Command, facts: Facts) -> c.Receipt:
             fields = _change_queued(decision, command, facts)
         case c.HoldQueue() | c.ReleaseQueue():
             _hold_queue(decision, isinstance(command, c.HoldQueue))
+        case c.Respond():
+            fields = requests.respond(decision, command, facts.closed_request, facts.user)
+        case c.Claim():
+            fields = requests.claim(decision, command, facts.closed_request, facts.claim_seconds)
         case c.Regenerate() | c.RewriteMessage():
             fields = _redo_turn(decision, command, facts)
         case c.SwitchBranch():
@@ -60,7 +67,9 @@ def decide(decision: Decision, command: c.Command, facts: Facts) -> c.Receipt:
 
 def _send(decision: Decision, command: c.Send, facts: Facts) -> _Fields:
     thread, active = decision.thread, decision.thread.active
-    if_busy = command.if_busy or ("interrupt" if command.interrupts else "queue")
+    # Queued behind a run that waits for its author, a typed message would never be seen.
+    awaits_person = any(request.kind in ("approval", "question") for request in thread.requests.values())
+    if_busy = command.if_busy or ("interrupt" if command.interrupts or awaits_person else "queue")
     starts_now = active is None or (if_busy == "interrupt" and _is_meant(active, command.interrupts))
     if active and if_busy == "reject":
         raise _thread_busy(active)
@@ -78,6 +87,7 @@ def _send(decision: Decision, command: c.Send, facts: Facts) -> _Fields:
         agent=command.agent or usual_agent,
         context=command.context,
         user=facts.user,
+        parent=facts.parent,
     )
     decision.emit(accepted)
     if run_id is None:
@@ -112,10 +122,10 @@ def _cancel(decision: Decision, command: c.Cancel, facts: Facts) -> _Fields:
     record = _find_named_run(thread, command, facts)
     if record is None and command.run_id:
         raise run_not_found(command.run_id)
-    if command.hold_queue and thread.seq:
+    if command.hold_queue and thread.seq and not (record and record.finished_at):
         _hold_queue(decision, True)
     if receipt and receipt.message_id and receipt.run_id is None and _is_unread(thread, receipt.message_id):
-        decision.emit(e.MessageWithdrawn(message_id=receipt.message_id))
+        decision.withdraw(receipt.message_id)
         return {"message_id": receipt.message_id, "previous_status": "queued"}
     if record is None:
         return {}  # The send has not arrived, or started nothing. The engine makes sure that it never will.
@@ -134,13 +144,14 @@ def _change_queued(decision: Decision, command: c.EditQueued | c.MoveQueued, fac
             f"Run {record.id!r} has left the queue. Use rewrite_message to change what it was asked.",
             run_id=record.id,
         )
+    message_id = (facts.named_receipt and facts.named_receipt.message_id) or record.input_id
     if isinstance(command, c.EditQueued):
         _check_queue_bytes(decision.thread, command)
-        decision.emit(e.QueueEdited(run_id=record.id, parts=c.parts_of(command)))
+        decision.emit(e.QueueEdited(run_id=record.id, message_id=message_id, parts=c.parts_of(command)))
     else:
         position = min(command.position, len(decision.thread.queue) - 1)
         decision.emit(e.QueueMoved(run_id=record.id, position=position))
-    return {"run_id": record.id, "message_id": record.input_id}
+    return {"run_id": record.id, "message_id": message_id}
 
 
 def _hold_queue(decision: Decision, held: bool) -> None:
@@ -209,20 +220,17 @@ def _is_meant(active: LiveRun, interrupts: str | None) -> bool:
 
 def _is_unread(thread: Thread, message_id: str) -> bool:
     """Whether a steering message can be withdrawn by itself. One that has a run to itself goes with it."""
-    sharing = [message for run in thread.queue if len(run.inputs) > 1 for message in run.inputs]
-    return any(message.id == message_id for message in [*sharing, *(s.message for s in thread.steering)])
+    if run := thread.queued_with(message_id):
+        return len(run.inputs) > 1
+    return any(event.message.id == message_id for event in thread.steering)
 
 
 def _find_named_run(thread: Thread, command: c.RunCommand, facts: Facts) -> RunRecord | None:
     receipt = facts.named_receipt
-    run_id = command.run_id or (receipt.run_id if receipt else None)
-    if run := thread.find(run_id):
-        return run.record
-    if receipt and run_id is None:  # A steering message, which may have become a run since.
-        for run in [thread.active, *thread.queue]:
-            if run and run.record.input_id == receipt.message_id:
-                return run.record
-    return facts.named_run
+    run = thread.find(command.run_id or (receipt.run_id if receipt else None))
+    if run is None and receipt:  # A steering message may have been given a run since.
+        run = thread.queued_with(receipt.message_id)
+    return run.record if run else facts.named_run
 
 
 def _named_run(thread: Thread, command: c.RunCommand, facts: Facts) -> RunRecord:

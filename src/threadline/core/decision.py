@@ -1,13 +1,27 @@
 """One commit's worth of events on one thread, and the moves that every kind of commit shares."""
 
+import itertools
 from datetime import UTC, datetime
 from typing import Any
 
 from threadline.core import events as e
+from threadline.core.commands import StartRun, thread_of_run
 from threadline.core.messages import Ending, Message
-from threadline.core.thread import LiveRun, RunRecord, Thread
+from threadline.core.signals import CancelChild, ChildFinished, Signal, StartChild
+from threadline.core.thread import LiveRun, Request, RunRecord, Thread
 
-_CHANGES_RECORD = (e.Order, e.RunStarted, e.RunResumed, e.RunUsage, e.RunFinished)
+_CHANGES_RECORD = (e.Order, e.RunStarted, e.RunResumed, e.RunWaiting, e.RequestClosed, e.RunUsage, e.RunFinished)
+
+# What a model is told in place of a result, so that every tool call in a history has one.
+NO_RESULT: dict[e.ToolEnding, str] = {
+    "denied": "The user denied this call. The tool did not run.",
+    "not_started": "The call was stopped before the tool began. It did not run.",
+    "outcome_unknown": "The call was cut off before its result was recorded. The tool may or may not have acted.",
+}
+
+
+def tool_ended(run_id: str, part_id: str, status: e.ToolEnding, result: Any = None) -> e.PartEnded:
+    return e.PartEnded(run_id=run_id, part_id=part_id, status=status, result=NO_RESULT.get(status, result))
 
 
 class Decision:
@@ -22,6 +36,7 @@ class Decision:
         self.events: list[e.Event] = []
         self.settled: list[Message] = []
         self.changed_runs: dict[str, RunRecord] = {}
+        self.signals: list[Signal] = []
         self._at = datetime.fromtimestamp(now, UTC)
         self._nonce = nonce
         self._id_count = 0
@@ -56,42 +71,102 @@ class Decision:
 
     def finish(self, run: LiveRun, status: Ending, error: e.RunError | None = None, result: Any = None) -> None:
         """Ends a run and closes all that it left open. The caller chooses what starts next."""
-        for part_id in list(run.open_parts):
-            self.emit(e.PartEnded(run_id=run.id, part_id=part_id))
+        if run is self.thread.active:
+            for request_id in list(self.thread.requests):
+                self.abandon(request_id)
+        for part_id, state in list(run.open_parts.items()):
+            if state == "plain":
+                self.emit(e.PartEnded(run_id=run.id, part_id=part_id))
+            else:
+                self.emit(tool_ended(run.id, part_id, "outcome_unknown" if state == "acting" else "not_started"))
+        if (parent := run.record.parent) and parent.request_id:
+            self.signals.append(ChildFinished(run.id, parent, status, result, error, run.record.message_id))
         self.emit(e.RunFinished(run_id=run.id, status=status, error=error, usage=run.record.usage, result=result))
         if self.thread.active is None:
             self.queue_unread_steering()
+
+    def close(self, request: Request, outcome: e.Outcome, **answer: Any) -> None:
+        """Closes a request. If that settles the tool call which it was about, the call's part ends with it."""
+        closed = e.RequestClosed(run_id=request.run_id, request_id=request.request_id, outcome=outcome, **answer)
+        self.emit(closed)
+        if request.part_id and (status := _tool_ending(closed)):
+            result = closed.error.message if closed.error else closed.value
+            self.emit(tool_ended(request.run_id, request.part_id, status, result))
+
+    def abandon(self, request_id: str) -> None:
+        """The run has stopped waiting. A child that it was waiting for is cancelled."""
+        if request := self.thread.requests.get(request_id):
+            self.close(request, "unknown" if request.claim_id else "unanswered")
+            if request.child_run_id:
+                self.signals.append(CancelChild(request.child_run_id))
+
+    def close_lapsed(self, now: float) -> None:
+        """Ends the sleeps that are over and the claims that were not renewed."""
+        for request in list(self.thread.requests.values()):
+            if request.until and request.until.timestamp() <= now:
+                self.close(request, "answered" if request.kind == "sleep" else "unknown")
+
+    def spawn(self, request: StartRun, request_id: str | None) -> None:
+        run = self.thread.active
+        assert run
+        assert request.id
+        assert request.agent
+        self.emit(
+            e.RunSpawned(
+                run_id=run.id,
+                child_run_id=request.id,
+                child_thread_id=thread_of_run(request.id),
+                agent=request.agent,
+                background=request_id is None,
+            )
+        )
+        parent = e.Parent(run.id, self.thread.id, request_id)
+        self.signals.append(StartChild(request.id, parent, request, run.record.user))
 
     def interrupt(self) -> None:
         if self.thread.active:
             self.finish(self.thread.active, "interrupted")
 
     def queue_unread_steering(self) -> None:
-        if not self.thread.steering:
-            return
-        last = self.thread.steering[-1]
-        self.emit(
-            e.RunQueued(
-                run_id=self.new_id("run"),
-                command_id=last.command_id,
-                agent=last.agent,
-                context=last.context,
-                user=last.user,
-                input_id=last.message.id,
-                message_ids=[event.message.id for event in self.thread.steering],
+        """Messages share a run when they ask the same of it. Each run joins the head, so the last goes first."""
+        groups = itertools.groupby(self.thread.steering, key=lambda event: (event.agent, event.context, event.user))
+        for *earlier, last in reversed([list(group) for _, group in groups]):
+            self.emit(
+                e.RunQueued(
+                    run_id=self.new_id("run"),
+                    command_id=last.command_id,
+                    agent=last.agent,
+                    context=last.context,
+                    user=last.user,
+                    input_id=last.message.id,
+                    message_ids=[event.message.id for event in (*earlier, last)],
+                )
             )
-        )
 
-    def read_steering(self, step_id: str) -> None:
+    def withdraw(self, message_id: str) -> None:
+        if run := self.thread.queued_with(message_id):
+            self.changed_runs[run.id] = run.record
+        self.emit(e.MessageWithdrawn(message_id=message_id))
+
+    def read_steering(self) -> None:
         assert self.thread.active
         if message_ids := [event.message.id for event in self.thread.steering]:
-            self.emit(e.MessageSteered(run_id=self.thread.active.id, message_ids=message_ids, step_id=step_id))
+            self.emit(e.MessageSteered(run_id=self.thread.active.id, message_ids=message_ids))
 
     def delete(self) -> None:
         thread = self.thread
         for event in list(thread.steering):
-            self.emit(e.MessageWithdrawn(message_id=event.message.id))
+            self.withdraw(event.message.id)
         for run in [thread.active, *thread.queue]:
             if run:
                 self.finish(run, "cancelled")
         self.emit(e.ThreadDeleted())
+
+
+def _tool_ending(closed: e.RequestClosed) -> e.ToolEnding | None:
+    """None for an approval that was given: that tool has yet to run."""
+    if closed.outcome != "answered":
+        return "outcome_unknown" if closed.outcome == "unknown" else "not_started"
+    if closed.approved is not None:
+        return None if closed.approved else "denied"
+    return "failed" if closed.error else "completed"

@@ -84,6 +84,22 @@ class RunFailed(Exception):
         self.code = code
 
 
+class ToolDenied(RunFailed):
+    """A person refused the tool call. The tool did not run."""
+
+
+class ToolOutcomeUnknown(RunFailed):
+    """The tool began and its result was never recorded. It may or may not have acted."""
+
+
+class ToolFailed(RunFailed):
+    """The client that ran the tool reported an error."""
+
+
+class ChildRunFailed(RunFailed):
+    """A child run ended with any status but `completed`."""
+
+
 def thread_not_found(thread_id: str) -> ThreadlineError:
     return ThreadlineError("thread_not_found", f"There is no thread {thread_id!r}. A first send creates it.")
 

@@ -10,12 +10,21 @@ from msgspec import Struct
 from threadline.core.messages import Ending, Message, Part
 
 Usage = dict[str, int]
+RequestKind = Literal["approval", "question", "client_tool", "sleep", "child"]
+Outcome = Literal["answered", "unanswered", "unknown"]
+ToolEnding = Literal["completed", "failed", "denied", "outcome_unknown", "not_started"]
 ResumeReason = Literal["crash", "drain", "answered"]
 
 
 class RunError(Struct):
     code: str
     message: str
+
+
+class Parent(Struct, omit_defaults=True):
+    run_id: str
+    thread_id: str
+    request_id: str | None = None  # None for a child that its parent does not wait for.
 
 
 class Event(Struct, kw_only=True, omit_defaults=True):
@@ -34,6 +43,7 @@ class Order(Event, kw_only=True):
     agent: str
     context: Any = None
     user: str | None = None
+    parent: Parent | None = None
 
 
 class MessageAccepted(Order, tag="message.accepted", kw_only=True):
@@ -46,7 +56,6 @@ class MessageSteered(Event, tag="message.steered", kw_only=True):
     """The active run read these messages. They join the transcript ahead of its answer."""
 
     message_ids: list[str]
-    step_id: str
 
 
 class MessageWithdrawn(Event, tag="message.withdrawn", kw_only=True):
@@ -71,6 +80,57 @@ class RunResumed(Event, tag="run.resumed", kw_only=True):
     reason: ResumeReason
 
 
+class RunWaiting(Event, tag="run.waiting", kw_only=True):
+    """Opens a request. The run is `waiting` for as long as it has one open."""
+
+    request_id: str
+    kind: RequestKind
+    part_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    question: Any = None
+    child_run_id: str | None = None
+    until: datetime | None = None
+
+
+class RequestClaimed(Event, tag="request.claimed", kw_only=True):
+    request_id: str
+    claim_id: str
+    until: datetime
+
+
+class RequestClosed(Event, tag="request.closed", kw_only=True):
+    request_id: str
+    outcome: Outcome
+    approved: bool | None = None
+    value: Any = None
+    error: RunError | None = None
+    user: str | None = None
+
+
+class RunSpawned(Event, tag="run.spawned", kw_only=True):
+    child_run_id: str
+    child_thread_id: str
+    agent: str
+    background: bool
+
+
+class StepStarted(Event, tag="step.started", kw_only=True):
+    """With a `part_id`, this is a tool's recorded intent: from here on, it may have acted."""
+
+    step_id: str
+    name: str
+    part_id: str | None = None
+
+
+class StepFinished(Event, tag="step.finished", kw_only=True):
+    """A step's result is not in the log, because the thread's readers have no right to it."""
+
+    step_id: str
+    name: str
+    status: Literal["completed", "failed"]
+
+
 class RunUsage(Event, tag="run.usage", kw_only=True):
     usage: Usage
 
@@ -87,6 +147,7 @@ class PartStarted(Event, tag="part.started", kw_only=True):
     kind: str
     name: str | None = None
     data: Any = None
+    arguments: Any = None
 
 
 class PartDelta(Event, tag="part.delta", kw_only=True, gc=False):
@@ -95,7 +156,11 @@ class PartDelta(Event, tag="part.delta", kw_only=True, gc=False):
 
 
 class PartEnded(Event, tag="part.ended", kw_only=True):
+    """A tool's part ends with a `status`, and always with a `result`: its value, or why there is none."""
+
     part_id: str
+    status: ToolEnding | None = None
+    result: Any = None
 
 
 class PartsRetracted(Event, tag="parts.retracted", kw_only=True):
@@ -103,6 +168,7 @@ class PartsRetracted(Event, tag="parts.retracted", kw_only=True):
 
 
 class QueueEdited(Event, tag="queue.edited", kw_only=True):
+    message_id: str
     parts: list[Part]
 
 
@@ -140,6 +206,12 @@ _Known = (
     | RunQueued
     | RunStarted
     | RunResumed
+    | RunWaiting
+    | RequestClaimed
+    | RequestClosed
+    | RunSpawned
+    | StepStarted
+    | StepFinished
     | RunUsage
     | RunFinished
     | PartStarted

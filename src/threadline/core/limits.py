@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -30,6 +31,17 @@ def check_id(value: str, what: str) -> str:
     return value
 
 
+def check_url(url: str, what: str) -> str:
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError(f"{what} must be like http://HOST:PORT. It is {url!r}.")
+    return url
+
+
 def is_too_deep(value: Any) -> bool:
     """Whether decoded JSON nests so far that some reader of the log might fail to parse it."""
     level = [value]
@@ -39,6 +51,11 @@ def is_too_deep(value: Any) -> bool:
             return False
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     return True
+
+
+def as_text(text: str) -> str:
+    """JSON cannot hold half of a surrogate pair, so one becomes a question mark."""
+    return text.encode(errors="replace").decode()
 
 
 def through_json(value: Any, what: str) -> Any:

@@ -16,6 +16,11 @@ MAX_CRASHES_WITHOUT_PROGRESS = 5
 OnCrash = Literal["resume", "fail"]
 
 
+def need(agent: str, version: str | None) -> str:
+    """What a worker must have in order to claim a run. One that has not begun can take any version."""
+    return agent if version is None else f"{agent}@{version}"
+
+
 class Schedule(Struct, kw_only=True, omit_defaults=True):
     run_id: str | None = None
     worker: str | None = None
@@ -38,6 +43,9 @@ class Schedule(Struct, kw_only=True, omit_defaults=True):
         active = decision.thread.active
         run_id = active.id if active else None
         if run_id == self.run_id:
+            is_parked = active and self.token is None and self.ready_at is None
+            if is_parked and any(isinstance(event, e.RequestClosed) for event in decision.events):
+                self.ready_at = decision.now
             return self
         return Schedule(
             run_id=run_id,
@@ -46,11 +54,14 @@ class Schedule(Struct, kw_only=True, omit_defaults=True):
             unwinding_until=decision.now + UNWIND_GRACE_SECONDS if self.token else self.unwinding_until,
         )
 
-    def claim(self, decision: Decision, worker: str, token: str, on_crash: OnCrash) -> bool:
+    def claim(self, decision: Decision, worker: str, token: str, version: str, on_crash: OnCrash) -> bool:
         """Gives the run to a new attempt, if it is due."""
         run = decision.thread.active
         if run is None or self.due_at is None or self.due_at > decision.now:
             return False
+        if run.record.version is None:
+            run.record.version = version
+            decision.changed_runs[run.id] = run.record
         if self.resume_reason:
             decision.emit(e.RunResumed(run_id=run.id, attempt=run.record.attempt + 1, reason=self.resume_reason))
         self.worker, self.token, self.on_crash, self.ready_at = (worker, token, on_crash, None)
@@ -72,6 +83,12 @@ class Schedule(Struct, kw_only=True, omit_defaults=True):
             return
         self.worker = self.token = None
         self.ready_at, self.resume_reason, self.elapsed_seconds = (decision.now, reason, elapsed_seconds)
+
+    def park(self, decision: Decision, request_ids: list[str], elapsed_seconds: float) -> None:
+        """Sets the run aside until a request closes, which one of these may have done already."""
+        self.worker = self.token = None
+        self.resume_reason, self.elapsed_seconds, self.crashes = "answered", elapsed_seconds, 0
+        self.ready_at = None if set(request_ids) <= decision.thread.requests.keys() else decision.now
 
     def finish(self, decision: Decision, status: Ending, error: e.RunError | None, result: Any = None) -> None:
         """Ends the run on behalf of an attempt that has no task left to unwind."""

@@ -11,8 +11,9 @@ A run only ever moves rightward, and `apply` is the only code that moves it:
 """
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -28,11 +29,13 @@ class RunRecord(Struct, kw_only=True):
     id: str
     thread_id: str
     agent: str
+    version: str | None = None  # Set by the first claim. It is the one field that no event holds.
     status: Status = "queued"
     attempt: int = 0
     command_id: str = ""
     user: str | None = None
     context: Any = None
+    parent: e.Parent | None = None
     input_id: str = ""
     message_id: str | None = None
     result: Any = None
@@ -52,12 +55,27 @@ class LiveRun(Struct, kw_only=True, omit_defaults=True):
     run_seq: int = 0
     inputs: list[Message] = []  # They wait here, outside the transcript, until the run starts.
     started_seq: int = 0
-    open_parts: list[str] = []
-    steered: dict[str, list[str]] = {}  # The messages that each call of `run.steering()` returned.
+    open_parts: dict[str, Literal["plain", "tool", "acting"]] = {}
+    steered: list[str] = []
 
     @property
     def id(self) -> str:
         return self.record.id
+
+
+class Request(Struct, kw_only=True, omit_defaults=True):
+    """Something that the active run waits for. `until` ends a sleep, or the claim on a client tool."""
+
+    request_id: str
+    run_id: str
+    kind: e.RequestKind
+    part_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    question: Any = None
+    child_run_id: str | None = None
+    claim_id: str | None = None
+    until: datetime | None = None
 
 
 class Thread(Struct, kw_only=True, omit_defaults=True):
@@ -74,11 +92,15 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
     queue: list[LiveRun] = []
     queue_held: bool = False
     steering: list[e.MessageAccepted] = []
+    requests: dict[str, Request] = {}
 
     def find(self, run_id: str | None) -> LiveRun | None:
         if self.active and self.active.id == run_id:
             return self.active
         return next((run for run in self.queue if run.id == run_id), None)
+
+    def queued_with(self, message_id: str | None) -> LiveRun | None:
+        return next((run for run in self.queue if any(message.id == message_id for message in run.inputs)), None)
 
     def answer(self) -> Message | None:
         """The active run's message, without its parts."""
@@ -106,10 +128,9 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
         match event:
             case e.MessageWithdrawn():
                 self._take_steering([event.message_id])
-                for queued in self.queue:
-                    if len(queued.inputs) > 1:
-                        queued.inputs = [m for m in queued.inputs if m.id != event.message_id]
-                        queued.record.input_id = queued.inputs[-1].id
+                if queued := self.queued_with(event.message_id):
+                    queued.inputs = [m for m in queued.inputs if m.id != event.message_id]
+                    queued.record.input_id = queued.inputs[-1].id
             case e.QueueHeld() | e.QueueReleased():
                 self.queue_held = isinstance(event, e.QueueHeld)
             case e.BranchSwitched():
@@ -144,6 +165,7 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
             command_id=order.command_id,
             user=order.user,
             context=order.context,
+            parent=order.parent,
             input_id=input_id,
             created_at=order.at,
             first_seq=order.seq,
@@ -154,13 +176,19 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
         record = run.record
         match event:
             case e.PartStarted():
-                run.open_parts.append(event.part_id)
+                run.open_parts[event.part_id] = "tool" if event.kind == "tool" else "plain"
+            case e.StepStarted(part_id=str(part_id)):
+                run.open_parts[part_id] = "acting"
             case e.PartEnded():
-                run.open_parts = [part_id for part_id in run.open_parts if part_id != event.part_id]
+                run.open_parts.pop(event.part_id, None)
             case e.PartsRetracted():
-                run.open_parts = [part_id for part_id in run.open_parts if part_id not in event.part_ids]
+                for part_id in event.part_ids:
+                    run.open_parts.pop(part_id, None)
+            case e.RunWaiting() | e.RequestClaimed() | e.RequestClosed():
+                self._apply_to_requests(event)
+                record.status = "waiting" if self.requests else "running"
             case e.QueueEdited():
-                run.inputs[-1] = replace(run.inputs[-1], parts=event.parts)
+                run.inputs = [replace(m, parts=event.parts) if m.id == event.message_id else m for m in run.inputs]
             case e.QueueMoved():
                 self._dequeue(run)
                 self.queue.insert(event.position, run)
@@ -177,11 +205,20 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
                 total = record.usage or {}
                 record.usage = total | {name: total.get(name, 0) + n for name, n in event.usage.items()}
             case e.MessageSteered():
-                run.steered.setdefault(event.step_id, []).extend(event.message_ids)
+                run.steered += event.message_ids
                 return self._settle([replace(m, run_id=run.id) for m in self._take_steering(event.message_ids)])
             case e.RunFinished():
                 return self._finish(run, event)
         return []
+
+    def _apply_to_requests(self, event: e.RunWaiting | e.RequestClaimed | e.RequestClosed) -> None:
+        if isinstance(event, e.RunWaiting):
+            self.requests[event.request_id] = msgspec.convert(event, Request, from_attributes=True)
+        elif isinstance(event, e.RequestClaimed):
+            request = self.requests[event.request_id]
+            self.requests[event.request_id] = replace(request, claim_id=event.claim_id, until=event.until)
+        else:
+            del self.requests[event.request_id]
 
     def _finish(self, run: LiveRun, event: e.RunFinished) -> list[Message]:
         record = run.record

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from threadline.core import events as e
 from threadline.core.answer import Answer
 from threadline.core.messages import Message, Status
-from threadline.core.thread import LiveRun, RunRecord, Thread
+from threadline.core.thread import LiveRun, Request, RunRecord, Thread
 
 
 class ActiveRun(Struct):
@@ -34,6 +34,7 @@ class Snapshot(Struct, kw_only=True):
     title: str | None = None
     metadata: dict[str, Any] = {}
     active_run: ActiveRun | None = None
+    requests: list[Request] = []
     queue: list[QueuedRun] = []
     queue_held: bool = False
     steering: list[Message] = []
@@ -51,6 +52,7 @@ def snapshot_of(thread: Thread, messages: list[Message], offset: str) -> Snapsho
         title=thread.title,
         metadata=thread.metadata,
         active_run=ActiveRun(active.id, active.status, active.agent, active.attempt) if active else None,
+        requests=list(thread.requests.values()),
         queue=[QueuedRun(r.id, r.record.agent, r.inputs[-1], r.inputs[:-1]) for r in thread.queue if r.inputs],
         queue_held=thread.queue_held,
         steering=[event.message for event in thread.steering],
@@ -128,6 +130,7 @@ def _thread_of(snapshot: Snapshot) -> Thread:
         title=snapshot.title,
         metadata=snapshot.metadata,
         queue_held=snapshot.queue_held,
+        requests={request.request_id: request for request in snapshot.requests},
         steering=[e.MessageAccepted(message=m, command_id="", agent="") for m in snapshot.steering],
     )
     for queued in snapshot.queue:

@@ -5,14 +5,16 @@ from threadline.engine.change import ThreadCommits
 from threadline.engine.commands import Catalog, Commands
 from threadline.engine.following import Following
 from threadline.engine.reads import Reads
+from threadline.engine.relay import Relay
 from threadline.log.commits import Log
 
 
 class Engine:
-    def __init__(self, log: Log, catalog: Catalog) -> None:
+    def __init__(self, log: Log, catalog: Catalog, claim_seconds: float) -> None:
         self.log = log
         self.commits = ThreadCommits(log)
-        self.commands = Commands(self.commits, catalog)
+        self.commands = Commands(self.commits, catalog, claim_seconds)
         self.attempts = Attempts(self.commits)
+        self.relay = Relay(self.commits, self.commands)
         self.reads = Reads(log.store)
         self.following = Following(log.readers)

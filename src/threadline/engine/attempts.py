@@ -10,16 +10,18 @@ from msgspec import Struct
 
 from threadline.core import events as e
 from threadline.core.decision import Decision
-from threadline.core.messages import Message
+from threadline.core.messages import Message, Part
 from threadline.core.schedule import OnCrash, Schedule
+from threadline.core.steps import Step
 from threadline.core.thread import LiveRun
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.engine.state import log_name, pen_of
 from threadline.log.commits import Change
-from threadline.store import messages
+from threadline.store import journal, messages, schedules
 
 # A rule to apply under the thread's lock, in its place among an attempt's events.
 Action = Callable[[Schedule, Decision], None]
+Item = e.Event | Step | Action
 
 
 class Claim(Struct):
@@ -29,11 +31,14 @@ class Claim(Struct):
     run: LiveRun
     input: Message
     elapsed_seconds: float
+    steps: list[Step] = []
+    parts: list[Part] = []
+    closings: dict[str, e.RequestClosed] = {}
 
 
 class Batch(Struct, gc=False):
     number: int
-    items: list[e.Event | Action]
+    items: list[Item]
     only_deltas: bool
 
 
@@ -41,22 +46,25 @@ class Attempts:
     def __init__(self, commits: ThreadCommits) -> None:
         self._commits = commits
 
-    async def claim(self, thread_id: str, worker: str, token: str, agent: str, on_crash: OnCrash) -> Claim | None:
-        """None if the thread has no run that is due for `agent`."""
+    async def claim(
+        self, thread_id: str, needs: str, worker: str, token: str, version: str, on_crash: OnCrash
+    ) -> Claim | None:
+        """None if the thread has no run that is due and `needs` this."""
 
         async def work(locked: ThreadChange) -> Claim | None:
-            run, schedule = locked.thread.active, locked.row.schedule
-            if run is None or run.record.agent != agent:
+            transaction, run, schedule = locked.transaction, locked.thread.active, locked.row.schedule
+            is_repeat = schedule.token == token
+            if run is None or not (is_repeat or locked.row.needs == needs):
                 return None
-            if schedule.token != token:
-                if not schedule.claim(locked.decision, worker, token, on_crash):
-                    return None
-                if run.record.attempt > 1 and (parts := (await locked.answer()).parts()):
-                    locked.decision.emit(e.PartsRetracted(run_id=run.id, part_ids=[p["id"] for p in parts]))
-                await locked.save()
-            message = await messages.load(locked.transaction, thread_id, run.record.input_id)
+            if not (is_repeat or schedule.claim(locked.decision, worker, token, version, on_crash)):
+                return None
+            message = await messages.load(transaction, thread_id, run.record.input_id)
             assert message
-            return Claim(token, run, message, schedule.elapsed_seconds)
+            claim = Claim(token, run, message, schedule.elapsed_seconds)
+            if run.record.attempt > 1:
+                await _prepare_replay(locked, claim)
+            await locked.save()
+            return claim
 
         return await self._commits.commit(thread_id, work)
 
@@ -84,12 +92,37 @@ class Attempts:
 
         return await self._commits.log.commit(log_name(thread_id), work)
 
-    async def recover(self, thread_id: str, token: str) -> None:
-        """Takes a run from the attempt that holds `token`, which has died."""
+    async def recover(self, thread_id: str, token: str, asker: str) -> None:
+        """Takes a run from the attempt that holds `token`, if its worker is dead or is the `asker` and has lost it."""
 
         async def work(locked: ThreadChange) -> None:
-            if locked.row.schedule.token == token:
-                locked.row.schedule.recover(locked.decision)
+            schedule = locked.row.schedule
+            if schedule.token != token or schedule.worker is None:
+                return
+            # The lease is read again under the lock, since it may have been renewed meanwhile.
+            if schedule.worker == asker or not await schedules.is_alive(locked.transaction, schedule.worker):
+                schedule.recover(locked.decision)
+                await locked.save()
+
+        await self._commits.commit(thread_id, work)
+
+    async def give_up(self, thread_id: str, needs: str) -> None:
+        """Fails a run that is due and that no process can execute."""
+
+        async def work(locked: ThreadChange) -> None:
+            if locked.row.needs == needs and locked.row.schedule.due_at is not None:
+                error = e.RunError(
+                    "agent_missing", f"The server no longer has the agent {needs}, which this run needs."
+                )
+                locked.row.schedule.finish(locked.decision, "failed", error)
+                await locked.save()
+
+        await self._commits.commit(thread_id, work)
+
+    async def close_lapsed(self, thread_id: str, *, as_of: float | None = None) -> None:
+        async def work(locked: ThreadChange) -> None:
+            locked.decision.close_lapsed(as_of or locked.change.now)
+            if locked.decision.events:
                 await locked.save()
 
         await self._commits.commit(thread_id, work)
@@ -105,11 +138,31 @@ class Attempts:
         await self._commits.commit(thread_id, work)
 
     async def _apply(self, locked: ThreadChange, token: str, batch: Batch) -> bool:
+        run, steps = locked.thread.active, []
         for item in batch.items:
             if isinstance(item, e.Event):
                 locked.decision.emit(item)
+            elif isinstance(item, Step):
+                steps.append(item)
+                if item.done:
+                    locked.row.schedule.crashes = 0
             else:
                 item(locked.row.schedule, locked.decision)
+        if locked.thread.active is run:  # A run that has ended needs no journal.
+            journal.save_steps(locked.change.writes, locked.thread.id, steps)
         locked.pen.batch = batch.number
         await locked.save()
         return locked.row.schedule.token == token
+
+
+async def _prepare_replay(locked: ThreadChange, claim: Claim) -> None:
+    """Loads the journal, and withdraws the output that no recorded step vouches for."""
+    transaction, thread_id = locked.transaction, locked.thread.id
+    claim.steps = await journal.load_steps(transaction, thread_id)
+    request_ids = [step.request_id for step in claim.steps if step.request_id]
+    claim.closings = await journal.load_closings(transaction, thread_id, request_ids)
+    kept = {part_id for step in claim.steps for part_id in step.part_ids()}
+    parts = (await locked.answer()).parts()
+    claim.parts = [part for part in parts if part["id"] in kept]
+    if withdrawn := [part["id"] for part in parts if part["id"] not in kept]:
+        locked.decision.emit(e.PartsRetracted(run_id=claim.run.id, part_ids=withdrawn))

@@ -1,6 +1,5 @@
 """The one path by which a thread changes: lock, load, decide, write state and events, commit, tell."""
 
-import functools
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -9,21 +8,30 @@ import msgspec
 
 from threadline.core.answer import Answer
 from threadline.core.decision import Decision
-from threadline.core.events import encode_events
+from threadline.core.events import RequestClosed, encode_events
 from threadline.core.schedule import Schedule
 from threadline.core.thread import Thread
 from threadline.engine.state import Pen, fold_answer, load_row, log_name, pen_of
 from threadline.log.commits import Change, Log
-from threadline.store import messages, runs, threads
+from threadline.store import journal, messages, runs, signals, threads
 from threadline.store.threads import ThreadRow
 
 _T = TypeVar("_T")
 
 
+LAPSES = "!lapses"  # No agent can have this name.
+
+
+def wanted(row: ThreadRow) -> list[str]:
+    """What workers should look for on account of this thread: runs that need some agent, or things that lapse."""
+    keys = [row.needs] if row.needs and row.schedule.due_at is not None else []
+    return keys if row.lapses_at is None else [*keys, LAPSES]
+
+
 class ThreadChange:
     """A locked thread. Rules emit events into `decision`, and `save` turns them into writes."""
 
-    def __init__(self, change: Change, row: ThreadRow, listeners: list[Callable[[ThreadRow], None]]) -> None:
+    def __init__(self, change: Change, row: ThreadRow, listeners: "list[Listener]") -> None:
         self.change = change
         self.transaction = change.transaction
         self.row = row
@@ -49,6 +57,8 @@ class ThreadChange:
             threads.erase(change.writes, thread.id)
         else:
             await self._save_derived()
+        for signal in decision.signals:
+            signals.insert(change.writes, signals.Pending(thread.id, row.owner, signal))
         if decision.events:
             change.append(encode_events(decision.events), len(decision.events))
         token = row.schedule.token
@@ -64,42 +74,41 @@ class ThreadChange:
         for message in self.decision.settled:
             if message.role == "assistant":
                 message.parts = (await self.answer()).parts()
+                journal.clear_steps(writes, self.thread.id)
             messages.insert(writes, self.thread.id, self.thread.seq, message)
+        for event in self.decision.events:
+            if type(event) is RequestClosed:
+                journal.insert_closing(writes, self.thread.id, event)
         runs.save(writes, self.row.owner, list(self.decision.changed_runs.values()))
 
     def _tell_listeners(self) -> None:
         for listener in self._listeners:
-            listener(self.row)
+            listener(self)
+
+
+Listener = Callable[[ThreadChange], None]
 
 
 class ThreadCommits:
     def __init__(self, log: Log) -> None:
         self.log = log
         # Called after each commit in this process that changed more than the text of an answer.
-        self.listeners: list[Callable[[ThreadRow], None]] = []
+        self.listeners: list[Listener] = [self._hint_to_workers]
 
     def commit(
-        self,
-        thread_id: str,
-        work: Callable[[ThreadChange], Awaitable[_T]],
-        *,
-        owner: str | None = None,
-        listed: bool = True,
+        self, thread_id: str, work: Callable[[ThreadChange], Awaitable[_T]], *, owner: str | None = None
     ) -> Awaitable[_T]:
         """Runs `work` on the locked thread. One that does not exist is a blank, stored only if `work` saves it."""
-        return self.log.commit(log_name(thread_id), functools.partial(self._run, thread_id, work, owner, listed))
 
-    async def load(self, change: Change, thread_id: str, owner: str | None = None, listed: bool = True) -> ThreadChange:
+        async def load_and_work(change: Change) -> _T:
+            return await work(await self.load(change, thread_id, owner))
+
+        return self.log.commit(log_name(thread_id), load_and_work)
+
+    async def load(self, change: Change, thread_id: str, owner: str | None = None) -> ThreadChange:
         row = await load_row(change.transaction, thread_id, change.stream)
-        row = row or ThreadRow(Thread(id=thread_id), Schedule(), owner or "", listed)
-        return ThreadChange(change, row, self.listeners)
+        return ThreadChange(change, row or ThreadRow(Thread(id=thread_id), Schedule(), owner or ""), self.listeners)
 
-    async def _run(
-        self,
-        thread_id: str,
-        work: Callable[[ThreadChange], Awaitable[_T]],
-        owner: str | None,
-        listed: bool,
-        change: Change,
-    ) -> _T:
-        return await work(await self.load(change, thread_id, owner, listed))
+    def _hint_to_workers(self, committed: ThreadChange) -> None:
+        for key in wanted(committed.row):
+            self.log.store.hint(key)

@@ -10,9 +10,10 @@ from threadline.core import commands as c
 from threadline.core.decide import Facts, decide
 from threadline.core.errors import ThreadlineError, thread_not_found
 from threadline.core.limits import check_id
+from threadline.core.signals import StartChild
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.engine.state import check_access
-from threadline.store import messages, runs, threads
+from threadline.store import journal, messages, runs, threads
 from threadline.store.threads import StoredReceipt
 
 _Answer = c.Receipt | ThreadlineError
@@ -26,18 +27,25 @@ class Catalog(NamedTuple):
 
 
 class Commands:
-    def __init__(self, commits: ThreadCommits, catalog: Catalog) -> None:
+    def __init__(self, commits: ThreadCommits, catalog: Catalog, claim_seconds: float) -> None:
         self._commits = commits
         self._catalog = catalog
+        self._claim_seconds = claim_seconds
 
     async def submit(self, thread_id: str, command: c.Command, user: str | None) -> c.Receipt:
         """The command's receipt, once it is on disk. A refusal is raised."""
-        return await self._submit(check_id(thread_id, "thread id"), command, user, new_run_id=None)
+        return await self._submit(check_id(thread_id, "thread id"), command, user, self._facts(user))
 
     async def start_run(self, request: c.StartRun, user: str | None) -> c.Receipt:
         run_id = f"run_{uuid.uuid4().hex}" if request.id is None else request.id
         command = request.as_send(run_id)
-        return await self._submit(c.thread_of_run(run_id), command, user, run_id)
+        return await self._submit(c.thread_of_run(run_id), command, user, replace(self._facts(user), new_run_id=run_id))
+
+    async def start_child(self, signal: StartChild, owner: str) -> None:
+        facts = replace(self._facts(signal.user), new_run_id=signal.child_run_id, parent=signal.parent)
+        await self._submit(
+            c.thread_of_run(signal.child_run_id), signal.request.as_send(signal.child_run_id), owner, facts
+        )
 
     async def delete(self, thread_id: str, user: str | None) -> None:
         async def work(locked: ThreadChange) -> None:
@@ -51,7 +59,10 @@ class Commands:
 
         await self._commits.commit(check_id(thread_id, "thread id"), work)
 
-    async def _submit(self, thread_id: str, command: c.Command, user: str | None, new_run_id: str | None) -> c.Receipt:
+    def _facts(self, user: str | None) -> Facts:
+        return Facts(default_agent=self._catalog.default, claim_seconds=self._claim_seconds, user=user)
+
+    async def _submit(self, thread_id: str, command: c.Command, user: str | None, known: Facts) -> c.Receipt:
         fingerprint = c.fingerprint(command)
 
         async def work(locked: ThreadChange) -> _Answer:
@@ -59,11 +70,16 @@ class Commands:
             if stored := await threads.load_receipt(locked.transaction, thread_id, command.id):
                 # A write makes this answer wait for a synchronous standby, as the first may not have.
                 locked.change.touch()
+                if stored.fingerprint is None:  # Its first arrival. A cancel had answered it in advance.
+                    receipt = StoredReceipt(fingerprint, stored.answer)
+                    threads.save_receipt(locked.change.writes, thread_id, command.id, receipt)
+                    return stored.answer
                 return _repeat(stored, command.id, fingerprint)
-            facts = Facts(default_agent=self._catalog.default, user=user, new_run_id=new_run_id)
-            return await self._carry_out(locked, command, fingerprint, facts)
+            if locked.thread.seq == 0:
+                locked.row.listed = known.new_run_id is None
+            return await self._carry_out(locked, command, fingerprint, replace(known))
 
-        answer = await self._commits.commit(thread_id, work, owner=user, listed=new_run_id is None)
+        answer = await self._commits.commit(thread_id, work, owner=user)
         if isinstance(answer, ThreadlineError):
             raise answer
         return answer
@@ -82,12 +98,13 @@ class Commands:
         except ThreadlineError as refusal:
             assert not locked.decision.events
             answer = _as_receipt(refusal, command.id)
-        threads.insert_receipt(writes, thread_id, command.id, StoredReceipt(fingerprint, answer))
+        threads.save_receipt(writes, thread_id, command.id, StoredReceipt(fingerprint, answer))
         await locked.save()
         return answer
 
     def _check_agent(self, command: c.Command, facts: Facts) -> None:
-        if not isinstance(command, c.Send | c.Regenerate | c.RewriteMessage):
+        # A child's agent was checked by its parent's process, which in a rolling deploy may have newer code.
+        if facts.parent or not isinstance(command, c.Send | c.Regenerate | c.RewriteMessage):
             return
         name = facts.named_run.agent if command.agent is None and facts.named_run else command.agent
         if name is not None and name not in self._catalog.names:
@@ -103,6 +120,9 @@ async def _look_up(locked: ThreadChange, command: c.Command, facts: Facts) -> No
         await _look_up_run(locked, command, facts)
     elif isinstance(command, c.Regenerate | c.RewriteMessage | c.SwitchBranch):
         await _look_up_message(locked, command, facts)
+    elif isinstance(command, c.Respond | c.Claim) and command.request_id not in locked.thread.requests:
+        closings = await journal.load_closings(transaction, thread_id, [command.request_id])
+        facts.closed_request = closings.get(command.request_id)
     if isinstance(command, c.Send | c.RewriteMessage):
         new_id = command.message_id if isinstance(command, c.Send) else command.new_message_id
         facts.message_id_taken = bool(new_id and await messages.load(transaction, thread_id, new_id))
@@ -119,6 +139,11 @@ async def _look_up_run(locked: ThreadChange, command: c.RunCommand, facts: Facts
     if run_id and locked.thread.find(run_id) is None:
         record = await runs.load(locked.transaction, run_id)
         facts.named_run = record if record and record.thread_id == thread_id else None
+    elif run_id is None and (receipt := facts.named_receipt) and receipt.message_id:
+        # A steering message has a run of its own only if that run came after it. An earlier one merely read it.
+        message = await messages.load(locked.transaction, thread_id, receipt.message_id)
+        record = await runs.load(locked.transaction, message.run_id) if message and message.run_id else None
+        facts.named_run = record if record and record.first_seq > receipt.seq else None
 
 
 async def _look_up_message(
@@ -141,7 +166,7 @@ def _refuse_in_advance(locked: ThreadChange, command_id: str) -> None:
         "command_cancelled", f"Command {command_id!r} was cancelled before it arrived. Send it under a new id."
     )
     receipt = StoredReceipt(None, _as_receipt(refusal, command_id))
-    threads.insert_receipt(locked.change.writes, locked.thread.id, command_id, receipt)
+    threads.save_receipt(locked.change.writes, locked.thread.id, command_id, receipt)
 
 
 def _as_receipt(refusal: ThreadlineError, command_id: str) -> ThreadlineError:
@@ -150,8 +175,6 @@ def _as_receipt(refusal: ThreadlineError, command_id: str) -> ThreadlineError:
 
 
 def _repeat(stored: StoredReceipt, command_id: str, fingerprint: bytes) -> _Answer:
-    if stored.fingerprint is None:
-        return stored.answer
     if stored.fingerprint != fingerprint:
         return ThreadlineError(
             "command_id_reused", f"Command {command_id!r} was already sent with other content. Choose a new id."

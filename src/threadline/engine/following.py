@@ -15,10 +15,11 @@ from threadline.engine.state import log_name, open_run, open_thread
 from threadline.log.commits import shutting_down
 from threadline.log.pages import Expired, Page, offset_at, read_page, split
 from threadline.log.readers import Reader, Readers
-from threadline.store import Transaction
+from threadline.store import Transaction, signals
 from threadline.store.streams import Offset, Stream
 
 _T = TypeVar("_T")
+_CHILD_START_SECONDS = 30
 
 # Where to begin: after an offset, at the tail, or at a seq, which counts from the tail when it is negative.
 Start = Offset | Literal["now"] | int
@@ -98,11 +99,22 @@ class Following:
                 run, stream = await open_run(transaction, run_id, user)
                 return run, await _offset_in_run(transaction, stream, run, start)
 
-        # Only a run with no chat has an id before it exists.
-        run, offset = await self.once_created(thread_of_run(run_id), wait, locate)
+        run, offset = await self.once_run_exists(run_id, wait, locate)
         with RunReader(self._readers, run) as reader:
             reader.offset = offset
             yield reader
+
+    async def once_run_exists(self, run_id: str, wait: float, look: Callable[[], Awaitable[_T]]) -> _T:
+        """Only a run with no chat has an id before it exists. A child is one, and is waited for unasked."""
+        try:
+            return await look()
+        except ThreadlineError as error:
+            if error.code != "run_not_found":
+                raise
+        async with self._readers.store.read() as transaction:
+            if await signals.is_starting(transaction, run_id):
+                wait = max(wait, _CHILD_START_SECONDS)
+        return await self.once_created(thread_of_run(run_id), wait, look)
 
     async def once_created(self, thread_id: str, wait: float, look: Callable[[], Awaitable[_T]]) -> _T:
         """The result of `look`, which is tried again as the thread changes while it finds nothing."""

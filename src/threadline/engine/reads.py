@@ -7,12 +7,13 @@ from msgspec import Struct
 
 from threadline.core.commands import Receipt
 from threadline.core.errors import ThreadlineError, message_not_found, thread_not_found
+from threadline.core.events import RequestClosed
 from threadline.core.limits import MIB
 from threadline.core.messages import Message, as_model_input
 from threadline.core.thread import RunRecord, Thread
 from threadline.core.view import Snapshot, snapshot_of, with_siblings
 from threadline.engine.state import check_access, fold_answer, load_thread, open_run, open_thread
-from threadline.store import Store, Transaction, messages, runs, threads
+from threadline.store import Store, Transaction, journal, messages, runs, threads
 from threadline.store.threads import Cursor, ThreadSummary, microseconds
 
 _T = TypeVar("_T")
@@ -105,6 +106,10 @@ class Reads:
         async with self._store.read() as transaction:
             row, _ = await load_thread(transaction, thread_id)
         return row.thread
+
+    async def closings(self, thread_id: str, request_ids: list[str]) -> dict[str, RequestClosed]:
+        async with self._store.read() as transaction:
+            return await journal.load_closings(transaction, thread_id, request_ids)
 
     async def settled(self, thread_id: str, message_ids: list[str]) -> list[Message]:
         async with self._store.read() as transaction:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from threadline.core.answer import Answer
+from threadline.core.commands import thread_of_run
 from threadline.core.errors import run_not_found, thread_deleted, thread_not_found
 from threadline.core.events import decode_events
 from threadline.core.thread import RunRecord
@@ -73,6 +74,8 @@ async def open_run(transaction: Transaction, run_id: str, user: str | None) -> t
         row, stream = await load_thread(transaction, record.thread_id)
         if row.owner == (user or ""):
             return record, stream
+    elif (tombstone := await threads.load(transaction, thread_of_run(run_id))) and tombstone.owner == (user or ""):
+        check_access(tombstone, user)  # A run with no chat leaves its thread's tombstone.
     raise run_not_found(run_id)
 
 

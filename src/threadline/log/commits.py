@@ -6,6 +6,7 @@ database as its predecessor left it.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import itertools
 import secrets
@@ -17,11 +18,13 @@ from threadline.core.errors import ThreadlineError
 from threadline.log.pages import advance
 from threadline.log.readers import Readers
 from threadline.store import Store, Transaction, Writes, streams
-from threadline.store.base import Row
+from threadline.store.base import LockHeld, Row, storage_unavailable
 from threadline.store.streams import Block, Stream
 
 _T = TypeVar("_T")
 _MAX_CHANGES_PER_COMMIT = 256
+_MAX_CONTENDED_COMMITS = 3
+_MAX_LOCK_WAITS = 40
 
 
 class Change:
@@ -77,6 +80,8 @@ class Log:
         self.readers = Readers(store)
         self._waiting: dict[str, deque[_Job]] = {}
         self._committer: asyncio.Task[None] | None = None
+        self._contended: dict[str, asyncio.Task[None]] = {}
+        self._contention_slots = asyncio.Semaphore(_MAX_CONTENDED_COMMITS)
         self._closed = False
 
     def commit(self, name: str, work: Callable[[Change], Awaitable[_T]]) -> asyncio.Future[_T]:
@@ -86,30 +91,33 @@ class Log:
         """
         if self._closed:
             raise shutting_down()
-        loop = asyncio.get_running_loop()
-        job = _Job(name, work, loop.create_future())
+        job = _Job(name, work, asyncio.get_running_loop().create_future())
         self._waiting.setdefault(name, deque()).append(job)
-        if self._committer is None:
-            self._committer = loop.create_task(self._commit_all(), context=contextvars.Context())
+        self._start_committer()
         return job.outcome
 
     async def close(self) -> None:
         self._closed = True
-        self.readers.release()
-        if self._committer:
-            await self._committer
+        await self.readers.close()
+        while tasks := [task for task in (self._committer, *self._contended.values()) if task]:
+            await asyncio.wait(tasks)
+
+    def _start_committer(self) -> None:
+        if self._committer is None:
+            self._committer = asyncio.create_task(self._commit_all(), context=contextvars.Context())
 
     async def _commit_all(self) -> None:
         try:
-            while self._waiting:
-                await self._commit_or_isolate(self._take_jobs())
+            while jobs := self._take_jobs():
+                await self._commit_or_isolate(jobs)
                 await asyncio.sleep(0)  # Writers that this commit has just freed can join the next.
         finally:
             self._committer = None
 
     def _take_jobs(self) -> list[_Job]:
         jobs = []
-        for name in list(itertools.islice(self._waiting, _MAX_CHANGES_PER_COMMIT)):
+        free = (name for name in self._waiting if name not in self._contended)
+        for name in list(itertools.islice(free, _MAX_CHANGES_PER_COMMIT)):
             queue = self._waiting.pop(name)
             jobs.append(queue.popleft())
             if queue:
@@ -118,23 +126,44 @@ class Log:
 
     async def _commit_or_isolate(self, jobs: list[_Job]) -> None:
         try:
-            await self._commit(jobs)
+            for job in await self._commit(jobs, wait=False):
+                self._contended[job.name] = asyncio.create_task(self._commit_contended(job))
         except Exception as error:
             if len(jobs) > 1 and not isinstance(error, ThreadlineError):
                 for job in jobs:  # One stream's fault must not fail the others.
                     await self._commit_or_isolate([job])
                 return
             for job in jobs:
-                self.readers.publish(job.name, None, closed=False)  # A failed commit may have happened.
-                _settle(job, error)
+                self._fail(job, error)
 
-    async def _commit(self, jobs: list[_Job]) -> None:
+    async def _commit_contended(self, job: _Job) -> None:
+        """Another process holds this stream. Its change waits alone, so that the other streams do not."""
+        try:
+            for _ in range(_MAX_LOCK_WAITS):
+                with contextlib.suppress(LockHeld):
+                    async with self._contention_slots:
+                        await self._commit([job], wait=True)
+                    return
+            raise storage_unavailable("another process holds a lock and does not release it")
+        except Exception as error:
+            self._fail(job, error)
+        finally:
+            del self._contended[job.name]
+            self._start_committer()
+
+    def _fail(self, job: _Job, error: Exception) -> None:
+        self.readers.publish(job.name, None, closed=False)  # A commit that failed may have happened.
+        _settle(job, error)
+
+    async def _commit(self, jobs: list[_Job], *, wait: bool) -> list[_Job]:
+        """Returns the jobs that it left out because their streams were locked."""
         results: list[tuple[_Job, Change | None, Any]] = []
         rows_by_sql: dict[str, list[Row]] = defaultdict(list)
         async with self.store.write() as transaction:
+            locked = await transaction.lock([job.name for job in jobs], wait=wait)
             now = await transaction.now()
-            found = await streams.load(transaction, [job.name for job in jobs])
-            for job in jobs:
+            found = await streams.load(transaction, list(locked))
+            for job in (job for job in jobs if job.name in locked):
                 change = Change(transaction, now, job.name, found.get(job.name))
                 try:
                     results.append((job, change, await job.work(change)))
@@ -152,10 +181,12 @@ class Log:
                     job.outcome.set_result(result)
             else:
                 _settle(job, result)
+        return [job for job in jobs if job.name not in locked]
 
     def _announce(self, change: Change) -> None:
         if change.stream and change.block:
             self.readers.publish(change.name, change.block, change.stream.closed)
+            self.store.hint(change.name)
         if change.after_commit:
             change.after_commit()
 

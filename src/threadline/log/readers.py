@@ -1,6 +1,7 @@
 """Following a stream live. A reader holds no database connection while it waits."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from types import TracebackType
 from typing import Self
@@ -10,6 +11,8 @@ from threadline.log.pages import PAGE_BYTES, Page, read_page
 from threadline.store import Store, streams
 from threadline.store.streams import START, Block, Offset
 
+_logger = logging.getLogger("threadline")
+
 
 class Readers:
     """The readers in this process, by the name of their stream."""
@@ -18,6 +21,8 @@ class Readers:
         self.store = store
         self.released = False
         self.by_name: dict[str, set[Reader]] = defaultdict(set)
+        self._poller = asyncio.create_task(self._poll()) if store.is_shared else None
+        store.on_hints(self._on_hints)
 
     def publish(self, name: str, block: Block | None, closed: bool) -> None:
         """Hands over what a commit appended. Without a block, readers look in the store."""
@@ -30,6 +35,33 @@ class Readers:
         for readers in self.by_name.values():
             for reader in readers:
                 reader.wake()
+
+    async def close(self) -> None:
+        self.release()
+        if self._poller:
+            self._poller.cancel()
+            await asyncio.wait([self._poller])
+
+    def _on_hints(self, names: list[str]) -> None:
+        for name in names:
+            self.publish(name, None, closed=False)
+
+    async def _poll(self) -> None:
+        """Finds what other processes appended and no hint announced. One query covers every followed stream."""
+        while True:
+            await asyncio.sleep(self.store.poll_seconds)
+            if not self.by_name:
+                continue
+            try:
+                async with self.store.read() as transaction:
+                    found = await streams.load(transaction, list(self.by_name))
+            except Exception:
+                _logger.debug("Could not poll for new events. Readers keep waiting.", exc_info=True)
+                continue
+            for name, stream in found.items():
+                for reader in self.by_name.get(name, ()):
+                    if reader.offset != stream.tail or stream.closed:
+                        reader.deliver(None, closed=False)
 
 
 class Reader:

@@ -2,13 +2,14 @@
 
 import inspect
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from threadline.core.errors import ThreadlineError
 from threadline.core.limits import check_id
-from threadline.core.schedule import OnCrash
+from threadline.core.schedule import OnCrash, need
 from threadline.runtime.run import Run
 
 AgentFunction = Callable[[Run], Awaitable[Any] | AsyncIterator[str]]
@@ -16,6 +17,7 @@ AgentFunction = Callable[[Run], Awaitable[Any] | AsyncIterator[str]]
 
 class AgentSettings(TypedDict, total=False):
     name: str
+    version: int | str
     on_crash: OnCrash
     timeout_seconds: float | None
     idle_seconds: float | None
@@ -26,6 +28,7 @@ class AgentSettings(TypedDict, total=False):
 class Agent:
     function: AgentFunction
     name: str
+    version: int | str = 1
     on_crash: OnCrash = "resume"
     timeout_seconds: float | None = None
     idle_seconds: float | None = None
@@ -34,8 +37,9 @@ class Agent:
     def __post_init__(self) -> None:
         try:
             check_id(self.name, "agent name")
+            check_id(str(self.version), "agent version")
         except ThreadlineError as error:
-            raise ValueError(f"{error} Pass one as @app.agent(name=...).") from None
+            raise ValueError(f"{error} Pass one to @app.agent.") from None
         if not (inspect.iscoroutinefunction(self.function) or inspect.isasyncgenfunction(self.function)):
             raise TypeError(f"Agent {self.name!r} must be defined with `async def`.")
         try:
@@ -47,3 +51,26 @@ class Agent:
         for setting in ("timeout_seconds", "idle_seconds", "concurrency"):
             if (value := getattr(self, setting)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{setting} must be more than zero, or None for no limit. It is {value!r}.")
+
+
+class Agents:
+    """An app's agents. A run begins with the highest version of its agent, and stays with that version."""
+
+    def __init__(self, agents: Sequence[Agent]) -> None:
+        self.names = list(dict.fromkeys(agent.name for agent in agents))
+        # Runs that have begun come first, so that they get a free place ahead of new ones.
+        self.by_need = {need(agent.name, str(agent.version)): agent for agent in agents}
+        self.by_need |= {agent.name: agent for agent in sorted(agents, key=_natural_order)}
+
+    def name_of(self, agent: object) -> str:
+        """`agent` is a declared function, or its name."""
+        for declared in self.by_need.values():
+            if agent in (declared.name, declared.function):
+                return declared.name
+        raise ValueError(f"There is no agent {agent!r}. This app has: {', '.join(self.names)}.")
+
+
+def _natural_order(agent: Agent) -> list[int | str]:
+    """Numbers within a version count as numbers, so that v10 follows v9."""
+    pieces = re.split(r"([0-9]+)", str(agent.version))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

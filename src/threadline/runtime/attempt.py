@@ -3,42 +3,57 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from typing import Any
 
 from threadline.core.decision import Decision
 from threadline.core.errors import RunFailed
 from threadline.core.events import RunError
-from threadline.core.limits import through_json
+from threadline.core.limits import as_text, through_json
 from threadline.core.schedule import UNWIND_GRACE_SECONDS, Schedule
 from threadline.engine import Engine
 from threadline.engine.attempts import Action, Claim
-from threadline.runtime.agent import Agent
+from threadline.runtime.agent import Agent, Agents
+from threadline.runtime.branches import current_scope
 from threadline.runtime.buffer import Buffer
+from threadline.runtime.journal import Journal
 from threadline.runtime.retries import persistently
 from threadline.runtime.run import Run
+from threadline.runtime.steps import Moment
 
 _logger = logging.getLogger("threadline")
+# A branch gives no notice when it turns from work of its own to waiting for the others.
+_RECHECK_SECONDS = 0.25
+
+CrashPlan = Callable[[Moment, str], bool]
 
 
 class Attempt:
     """The attempt lasts as long as its token. Whatever commit takes that away, the agent's task is cancelled."""
 
-    def __init__(self, engine: Engine, agent: Agent, claim: Claim) -> None:
+    def __init__(
+        self, engine: Engine, agents: Agents, agent: Agent, claim: Claim, crash_plan: CrashPlan | None
+    ) -> None:
         self.token = claim.token
         self._engine = engine
         self._agent = agent
+        self._crash_plan = crash_plan
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._buffer = Buffer(self._wake.set)
-        self._run = Run(claim, self._buffer, engine.reads)
+        self._journal = Journal(claim, self._buffer, self._wake.set, self._fail)
+        self._run = Run(claim, self._journal, engine.reads, agents.name_of, self._checkpoint)
+        self._steps, self._waits = self._run._steps, self._run._waits
         self._began_at = self._loop.time() - claim.elapsed_seconds
         self._active_at = self._loop.time()
-        self._timer: asyncio.TimerHandle | None = None
+        self._has_news = False
+        self._timers: dict[str, asyncio.TimerHandle] = {}
         self._revoked = False
-        self._ended_by_itself = False
+        self._owes_notice = True
         self._task = self._loop.create_task(self._call_agent(), name=self._run.id, context=contextvars.Context())
+        self._task.add_done_callback(self._cancel_strays)
+        self._journal.branches.adopt(self._task, self._journal.branches.root)
 
     async def execute(self) -> None:
         try:
@@ -50,27 +65,41 @@ class Attempt:
             await asyncio.wait([self._task], timeout=UNWIND_GRACE_SECONDS)
         if not self._task.done():
             _logger.warning("Run %s was stopped, but its task has not ended. It can write no more.", self._run.id)
-        elif not self._ended_by_itself:
+        elif self._owes_notice:
             await persistently(lambda: self._engine.attempts.unwound(self._run.thread_id, self.token))
 
     def revoke(self) -> None:
         if not self._revoked:
             self._revoked = True
             self._buffer.close()
+            self._journal.branches.close()
             self._task.cancel()
             self._wake.set()
-            if self._timer:
-                self._timer.cancel()
+            for timer in self._timers.values():
+                timer.cancel()
 
-    def hand_over(self) -> None:
-        """Gives the run up, for another process to resume."""
-        elapsed = self._loop.time() - self._began_at
-        self._end(lambda schedule, decision: schedule.hand_over(decision, "drain", elapsed))
+    def look_for_answers(self, open_requests: Collection[str] = ()) -> None:
+        """Says that the thread has changed. Requests that are known to be open still need no look."""
+        if any(request_id not in open_requests for request_id in self._waits.pending):
+            self._has_news = True
+            self._wake.set()
+
+    def drain(self, seconds: float) -> None:
+        """Hands the run over once no step is in flight, or after `seconds`. One that cannot resume gets them all."""
+        if "drain" not in self._timers or self._loop.time() + seconds < self._timers["drain"].when():
+            self._set_timer("drain", seconds, self._hand_over)
+        self._steps.paused = self._agent.on_crash == "resume"
+        self._wake.set()
 
     async def _commit_until_revoked(self) -> None:
         while not self._revoked:
+            self._wake.clear()
+            if self._has_news:
+                self._has_news = False
+                await self._waits.look_for_answers()
+            if not self._steps.in_flight and (self._waits.pending or self._steps.paused):
+                self._let_go_if_idle()
             if self._buffer.is_empty:
-                self._wake.clear()
                 await self._wake.wait()
             elif not await self._commit():
                 return
@@ -79,21 +108,48 @@ class Attempt:
         batch = self._buffer.take()
         held = await persistently(lambda: self._engine.attempts.write(self._run.thread_id, self.token, batch))
         self._active_at = self._loop.time()
-        self._buffer.confirm(batch)
+        if held:
+            self._buffer.confirm(batch)
         return held
 
+    def _let_go_if_idle(self) -> None:
+        if self._waits.pending and self._journal.branches.all_waiting():
+            request_ids, elapsed = list(self._waits.pending), self._loop.time() - self._began_at
+            self._end(lambda schedule, decision: schedule.park(decision, request_ids, elapsed))
+        elif self._steps.paused:
+            self._hand_over()
+        else:
+            self._set_timer("recheck", _RECHECK_SECONDS, self._wake.set)
+
+    def _hand_over(self) -> None:
+        elapsed = self._loop.time() - self._began_at
+        self._end(lambda schedule, decision: schedule.hand_over(decision, "drain", elapsed))
+
+    def _fail(self, error: RunError) -> None:
+        if not self._buffer.closed:
+            _logger.warning("Run %s failed: %s", self._run.id, error.message)
+            self._buffer.add(lambda schedule, decision: schedule.abort(decision, "failed", error))
+            self._buffer.close()
+
     def _end(self, action: Action) -> None:
-        """The first ending wins, and commits together with the last of the output."""
-        self._buffer.add(action)
+        """Gives the token up. The first ending wins, and commits together with the last of the output."""
+
+        def give_up(schedule: Schedule, decision: Decision) -> None:
+            self._owes_notice = False  # Only a token that is taken away makes the next run wait for this task.
+            action(schedule, decision)
+
+        self._buffer.add(give_up)
         self._buffer.close()
 
     async def _call_agent(self) -> None:
+        current_scope.set(self._journal.branches.root)
         result, error = None, None
         try:
             result = through_json(await self._result(), "An agent's return value")
+            self._journal.check_complete()
         except RunFailed as failure:
             _logger.warning("Run %s failed: %s", self._run.id, failure, exc_info=failure.__cause__)
-            error = RunError(str(failure.code), str(failure.message).encode(errors="replace").decode())
+            error = RunError(as_text(str(failure.code)), as_text(str(failure.message)))
         except KeyboardInterrupt:
             raise
         except BaseException as exception:  # Even sys.exit() in an agent ends only its run.
@@ -102,11 +158,9 @@ class Attempt:
             _logger.exception("Agent %r raised in run %s.", self._agent.name, self._run.id)
             # An exception's text may hold anything, keys included, so the user gets its type alone.
             error = RunError("agent_error", f"The agent raised {type(exception).__name__}. See the server's log.")
-        self._end(lambda schedule, decision: self._finish(schedule, decision, error, result))
-
-    def _finish(self, schedule: Schedule, decision: Decision, error: RunError | None, result: Any) -> None:
-        self._ended_by_itself = True
-        schedule.finish(decision, "failed" if error else "completed", error, result)
+        self._end(
+            lambda schedule, decision: schedule.finish(decision, "failed" if error else "completed", error, result)
+        )
 
     async def _result(self) -> Any:
         outcome: Any = self._agent.function(self._run)
@@ -117,8 +171,20 @@ class Attempt:
                 await self._run.write(text)
         return None
 
+    def _cancel_strays(self, _: object) -> None:
+        """Ends the steps and waits of tasks that the agent did not await. Its other tasks are not ours to end."""
+        for stray in [*self._steps.in_flight, *self._waits.pending.values()]:
+            stray.cancel()
+
+    async def _checkpoint(self, moment: Moment, name: str) -> None:
+        if self._crash_plan and self._crash_plan(moment, name):
+            await self._buffer.committed()
+            self._buffer.add(lambda schedule, decision: schedule.recover(decision))
+            self._buffer.close()
+            await self._buffer.until_closed()
+
     def _check_deadlines(self) -> None:
-        now, total, idle = (self._loop.time(), self._agent.timeout_seconds, self._agent.idle_seconds)
+        now, total, idle = self._loop.time(), self._agent.timeout_seconds, self._agent.idle_seconds
         if not self._buffer.is_settled:
             self._active_at = now  # A slow disk is not an idle agent.
         deadlines = []
@@ -130,6 +196,12 @@ class Attempt:
         if deadlines:
             deadline, error = min(deadlines, key=lambda pair: pair[0])
             if deadline > now:
-                self._timer = self._loop.call_at(deadline, self._check_deadlines)
+                self._set_timer("deadline", deadline - now, self._check_deadlines)
             else:
-                self._end(lambda schedule, decision: schedule.abort(decision, "failed", error))
+                self._fail(error)
+
+    def _set_timer(self, name: str, seconds: float, callback: Callable[[], None]) -> None:
+        if name in self._timers:
+            self._timers[name].cancel()
+        if not self._revoked:
+            self._timers[name] = self._loop.call_later(seconds, callback)

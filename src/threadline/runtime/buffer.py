@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import NoReturn
 
-from threadline.core.events import Event, PartDelta
-from threadline.engine.attempts import Action, Batch
+from threadline.core.events import PartDelta
+from threadline.engine.attempts import Batch, Item
 
 _MAX_ITEMS = 256
 _MAX_SIZE = 256 * 1024
@@ -14,10 +14,10 @@ _MAX_SIZE = 256 * 1024
 class Buffer:
     """Keeps items in order until the attempt takes them as a batch. A writer waits only while it is full."""
 
-    def __init__(self, on_filled: Callable[[], None]) -> None:
+    def __init__(self, notify: Callable[[], None]) -> None:
         self.closed = False
-        self._on_filled = on_filled
-        self._items: list[Event | Action] = []
+        self.notify = notify  # Wakes the attempt.
+        self._items: list[Item] = []
         self._size = 0
         self._only_deltas = True
         self._taken = 0
@@ -32,9 +32,9 @@ class Buffer:
     def is_settled(self) -> bool:
         return not self._items and self._committed == self._taken
 
-    def add(self, item: Event | Action, size: int = 0) -> None:
+    def add(self, item: Item) -> None:
         self._only_deltas = False
-        self._append(item, size)
+        self._append(item, 0)
 
     def add_delta(self, delta: PartDelta) -> None:
         self._append(delta, len(delta.delta))
@@ -53,6 +53,10 @@ class Buffer:
         while self.closed or self._committed < number:
             await self._next_progress()
 
+    async def until_closed(self) -> NoReturn:
+        while True:
+            await self._next_progress()
+
     def take(self) -> Batch:
         self._taken += 1
         batch = Batch(self._taken, self._items, self._only_deltas)
@@ -67,11 +71,11 @@ class Buffer:
         self.closed = True
         self._announce()
 
-    def _append(self, item: Event | Action, size: int) -> None:
+    def _append(self, item: Item, size: int) -> None:
         if self.closed:
             return
         if not self._items:
-            self._on_filled()
+            self.notify()
         self._items.append(item)
         self._size += size
 

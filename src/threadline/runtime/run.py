@@ -1,20 +1,36 @@
 """The `Run` that an agent is given."""
 
-import asyncio
-import itertools
+import functools
+import math
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from threadline.core import events as e
-from threadline.core.limits import MIB, through_json
+from threadline.core.commands import StartRun
+from threadline.core.errors import ChildRunFailed
+from threadline.core.limits import through_json
 from threadline.core.messages import Message
 from threadline.engine.attempts import Claim
 from threadline.engine.reads import Reads
-from threadline.runtime.buffer import Buffer
+from threadline.runtime.journal import Journal
+from threadline.runtime.output import Output
 from threadline.runtime.retries import persistently
+from threadline.runtime.steering import Steering
+from threadline.runtime.steps import Checkpoint, Steps
+from threadline.runtime.tools import Tool
+from threadline.runtime.waits import Waits
+
+_MAX_SLEEP_SECONDS = 100 * 365 * 86400
 
 
 class Run:
-    """One run of an agent. When the run is stopped, the agent's task is cancelled."""
+    """One run of an agent.
+
+    After a crash or a wait the agent's function is run again from the top, and what was recorded is passed over.
+    When the run is stopped, the agent's task is cancelled.
+    """
 
     id: str
     thread_id: str
@@ -26,16 +42,20 @@ class Run:
     """The JSON given with the send. It comes from the client, so do not trust it."""
     input: Message
 
-    def __init__(self, claim: Claim, buffer: Buffer, reads: Reads) -> None:
+    def __init__(
+        self, claim: Claim, journal: Journal, reads: Reads, name_of_agent: Callable[[Any], str], checkpoint: Checkpoint
+    ) -> None:
         record = claim.run.record
-        self.id, self.thread_id, self.attempt = (record.id, record.thread_id, record.attempt)
+        self.id, self.thread_id, self.attempt = record.id, record.thread_id, record.attempt
         self.user, self.context, self.input = record.user, record.context, claim.input
-        self._buffer = buffer
+        self._journal = journal
+        self._buffer = journal.buffer
         self._reads = reads
-        self._ids = (f"p{claim.token[:10]}_{number}" for number in itertools.count(1))
-        self._open_kind: str | None = None
-        self._open_part_id = ""
-        self._steering_to_repeat = [message_id for ids in claim.run.steered.values() for message_id in ids]
+        self._name_of_agent = name_of_agent
+        self._output = Output(journal)
+        self._steering = Steering(journal, reads, record.thread_id)
+        self._waits = Waits(journal, claim, reads, journal.buffer.notify)
+        self._steps = Steps(journal, self._output, self._steering, self._waits, checkpoint)
 
     async def history(self, limit: int | None = None) -> list[Message]:
         """The last `limit` messages of the current branch, ending with `input`. Always valid model input."""
@@ -47,59 +67,120 @@ class Run:
         """Adds text to the answer, as `yield` does."""
         if self._buffer.must_wait:
             await self._buffer.room()
-        self._add_text("text", text)
+        self._output.add_text("text", text)
 
     async def reason(self, text: str) -> None:
         """Adds reasoning, which clients show apart from the answer."""
         await self._buffer.room()
-        self._add_text("reasoning", text)
+        self._output.add_text("reasoning", text)
 
     async def emit(self, name: str, data: Any) -> None:
         """Adds a data part: any JSON, under a name of your own."""
-        if not isinstance(name, str):
-            raise TypeError(f"A data part's name must be a string, not {type(name).__name__}.")
-        name, data = through_json([name, data], "A data part")
         await self._buffer.room()
-        self._end_part()
-        part_id = next(self._ids)
-        self._buffer.add(e.PartStarted(run_id=self.id, part_id=part_id, kind="data", name=name, data=data))
-        self._buffer.add(e.PartEnded(run_id=self.id, part_id=part_id))
+        self._output.add_data(name, data)
 
     async def add_usage(self, **counts: int) -> None:
         """Adds to the run's `usage`, as in `add_usage(input_tokens=12, output_tokens=80)`."""
-        if not all(isinstance(count, int) for count in counts.values()):
+        if not all(type(count) is int for count in counts.values()):
             raise TypeError(f"Usage is counted in integers, not {counts!r}.")
         await self._buffer.room()
-        self._buffer.add(e.RunUsage(run_id=self.id, usage=through_json(counts, "Usage")))
+        if not self._journal.is_replaying(self._journal.branches.current()):
+            self._buffer.add(e.RunUsage(run_id=self.id, usage=through_json(counts, "Usage")))
 
     async def steering(self) -> list[Message]:
         """The messages sent with `if_busy="steer"` since the last call. Any left unread become the next run."""
-        await asyncio.sleep(0)
-        message_ids, self._steering_to_repeat = self._steering_to_repeat, []
-        if not message_ids and (await persistently(lambda: self._reads.thread(self.thread_id))).steering:
-            step_id = next(self._ids)
-            self._buffer.add(lambda _, decision: decision.read_steering(step_id))
-            await self._buffer.committed()
-            active = (await persistently(lambda: self._reads.thread(self.thread_id))).active
-            message_ids = active.steered.get(step_id, []) if active else []
-        return await persistently(lambda: self._reads.settled(self.thread_id, message_ids)) if message_ids else []
+        return await self._steering.read()
 
-    def _add_text(self, kind: str, text: str) -> None:
-        if not isinstance(text, str):
-            raise TypeError(f"An answer's text must be a string, not {type(text).__name__}. Use run.emit for data.")
-        if not text:
-            return
-        if type(text) is not str or not text.isascii():
-            text = text.encode(errors="replace").decode()  # JSON cannot hold half of a surrogate pair.
-        if len(text) > MIB:
-            through_json(text, "The text of one write")
-        if self._open_kind != kind:
-            self._end_part()
-            self._open_kind, self._open_part_id = kind, next(self._ids)
-            self._buffer.add(e.PartStarted(run_id=self.id, part_id=self._open_part_id, kind=kind))
-        self._buffer.add_delta(e.PartDelta(run_id=self.id, part_id=self._open_part_id, delta=text))
+    async def step(
+        self,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        key: str | None = None,
+        retries: int = 0,
+        timeout_seconds: float | None = None,
+    ) -> Any:
+        """Runs `function(*args)` and records its JSON result, or its exception. It is repeated only if cut short.
 
-    def _end_part(self) -> None:
-        if self._open_kind:
-            self._buffer.add(e.PartEnded(run_id=self.id, part_id=self._open_part_id))
-            self._open_kind = None
+        A function that is not async runs in a thread. An async generator's text is written, and is the result.
+        """
+        if not callable(function):
+            raise TypeError("run.step takes a function and its arguments, as in run.step(fetch, url).")
+        if isinstance(function, Tool):
+            raise TypeError(f"{function.name} is a tool, and a step could repeat it. Use run.call.")
+        if retries < 0:
+            raise ValueError(f"retries must be 0 or more. It is {retries!r}.")
+        bound = functools.partial(function, *args)
+        name = getattr(bound.func, "__name__", type(bound.func).__name__)
+        return await self._steps.step(bound, name, key, retries, timeout_seconds)
+
+    async def call(
+        self, tool: Tool[..., Any], arguments: dict[str, Any] | None = None, *, key: str | None = None
+    ) -> Any:
+        """Calls a tool where the user can see it. Raises `ToolDenied`, `ToolOutcomeUnknown`, or what the tool does."""
+        if not isinstance(tool, Tool):
+            raise TypeError(f"run.call takes a function declared with @tool, not {tool!r}.")
+        return await self._steps.call(tool, _as_arguments(arguments), key)
+
+    async def call_client(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
+        """Waits for a client to run a tool. Raises `ToolFailed`, or `ToolOutcomeUnknown` if its claim lapses."""
+        if not isinstance(name, str):
+            raise TypeError(f"A client tool's name must be a string, not {type(name).__name__}.")
+        return await self._steps.call_client(through_json(name, "A tool's name"), _as_arguments(arguments))
+
+    async def ask(self, question: Any) -> Any:
+        """Waits for a person's answer to `question`. Both may be any JSON."""
+        question = through_json(question, "A question")
+        scope = self._journal.branches.current()
+        step = self._journal.visit(scope, "question", None, question)
+        if await self._waits.is_to_open(step):
+            self._waits.open(scope, step, "question", question=question)
+        return (await self._waits.closing(scope, step)).value
+
+    async def sleep(self, seconds: float) -> None:
+        """Waits without holding a task or a worker, across restarts too."""
+        if math.isnan(seconds) or seconds > _MAX_SLEEP_SECONDS:
+            raise ValueError(f"A sleep can last 100 years at most, not {seconds!r} seconds.")
+        scope = self._journal.branches.current()
+        step = self._journal.visit(scope, "sleep", None)
+        if await self._waits.is_to_open(step):
+            self._waits.open(scope, step, "sleep", until=datetime.now(UTC) + timedelta(seconds=max(0, seconds)))
+        await self._waits.closing(scope, step)
+
+    async def spawn(self, agent: str | Callable[..., Any], input: Any, background: bool = False) -> Any:  # noqa: A002
+        """Runs `agent` as a child, on a thread of its own.
+
+        Returns the child's result, or its text if it returns nothing, and raises `ChildRunFailed` if it does not
+        complete. The child is cancelled with its parent. With `background` it is let go, and its run's id is returned.
+        """
+        name = self._name_of_agent(agent)
+        request = StartRun(id=f"run_{uuid.uuid4().hex}", agent=name, input=through_json(input, "A child's input"))
+        request.context = self.context
+        request.as_send("check")  # Refuses an empty text here, where the agent can be told.
+        scope = self._journal.branches.current()
+        step = self._journal.visit(scope, f"child {name}", None, [request.input, background])
+        if background:
+            if step.child_run_id is None:
+                step.child_run_id, step.done = request.id, True
+                self._journal.record(scope, step)
+                self._buffer.add(lambda _, decision: decision.spawn(request, None))
+                await self._buffer.committed()
+            return step.child_run_id
+        if await self._waits.is_to_open(step):
+            step.child_run_id = request.id
+            self._waits.open(scope, step, "child", name=name, child_run_id=request.id)
+            request_id = step.request_id
+            self._buffer.add(lambda _, decision: decision.spawn(request, request_id))
+        closing = await self._waits.closing(scope, step)
+        if closing.error:
+            raise ChildRunFailed(
+                f"The child run of {name} did not complete. {closing.error.message}", code="child_failed"
+            )
+        return closing.value
+
+
+def _as_arguments(arguments: dict[str, Any] | None) -> dict[str, Any]:
+    copy = {} if arguments is None else through_json(arguments, "A tool's arguments")
+    if not isinstance(copy, dict):
+        raise TypeError(f"A tool's arguments must be a dict of names and values, not {type(arguments).__name__}.")
+    return copy

@@ -1,156 +1,190 @@
-"""Finding runs that are due, claiming them within each agent's limit, and taking over from dead workers.
+"""Finding runs that are due and executing them, each agent within its limit.
 
-The store is the only queue. A notification does no more than bring the next look at it forward.
+The store is the only queue. A commit in this process, or a hint from another, only brings the next look at it forward.
 """
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import logging
 import math
 import secrets
-from collections.abc import Coroutine, Iterable
-from typing import Any
+from collections import Counter
 
+from threadline.core.errors import ThreadlineError
 from threadline.engine import Engine
-from threadline.runtime.agent import Agent
-from threadline.runtime.attempt import Attempt
+from threadline.engine.change import LAPSES, ThreadChange, wanted
+from threadline.engine.state import log_name
+from threadline.runtime.agent import Agent, Agents
+from threadline.runtime.attempt import Attempt, CrashPlan
 from threadline.runtime.retries import persistently
-from threadline.store import threads
-from threadline.store.threads import ThreadRow
+from threadline.runtime.tasks import Tasks
+from threadline.runtime.upkeep import Upkeep
+from threadline.store import Transaction, schedules
 
 _logger = logging.getLogger("threadline")
-_POLL_SECONDS = 1.0
 _CLAIMS_PER_LOOK = 256
-_HAND_OVER_SECONDS = 3.0
+_LAST_COMMITS_SECONDS = 3.0
+_FAILED_CLAIM_SECONDS = 30.0
+_HELD = "!held"  # The look that finds which of this worker's runs another process has stopped or answered.
 
 
 class Worker:
-    def __init__(self, engine: Engine, agents: Iterable[Agent]) -> None:
-        self.id = secrets.token_hex(8)
+    def __init__(self, engine: Engine, agents: Agents, worker_id: str, lease_seconds: float) -> None:
+        self.crash_plan: CrashPlan | None = None
+        self._id = worker_id
         self._engine = engine
-        self._agents = {agent.name: agent for agent in agents}
+        self._store = engine.log.store
+        self._agents = agents
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
-        self._look_at = dict.fromkeys(self._agents, 0.0)  # When to look for each agent's runs, in loop time.
-        self._slots_taken = dict.fromkeys(self._agents, 0)
-        self._claiming: set[str] = set()  # Threads.
-        self._tokens: set[str] = set()  # Of attempts, and of claims in flight.
-        self._attempts: dict[str, Attempt] = {}  # By thread.
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._draining = False
+        self._look_at = dict.fromkeys([_HELD, LAPSES, *agents.by_need], 0.0)  # In the event loop's time.
+        self._executing: Counter[str] = Counter()  # By the agent's name, claims in flight included.
+        self._claiming: set[str] = set()
+        self._claim_failed_at: dict[str, float] = {}
+        self._tokens: set[str] = set()
+        self._attempts: dict[str, Attempt] = {}  # By the name of the thread's log.
+        self._tasks = Tasks()
+        self._upkeep = Upkeep(engine, agents, worker_id, lease_seconds, self._tasks)
+        self._drain_at: float | None = None
         engine.commits.listeners.append(self._on_commit)
-        self._scheduler = self._loop.create_task(self._schedule(), context=contextvars.Context())
+        self._store.on_hints(self._on_hints)
+        self._scheduler = self._loop.create_task(self._schedule())
 
-    def drain(self) -> None:
-        """Stops claiming, and gives up each run so that it resumes at once elsewhere, or at the next start."""
-        self._draining = True
-        self._scheduler.cancel()
+    def drain(self, seconds: float) -> None:
+        """Stops claiming, and hands each run over as soon as its steps in flight end, or after `seconds`."""
+        self._drain_at = min(self._drain_at or math.inf, self._loop.time() + seconds)
         for attempt in self._attempts.values():
-            attempt.hand_over()
+            attempt.drain(seconds)
 
-    async def close(self) -> None:
-        self.drain()
-        await asyncio.wait([self._scheduler, *self._tasks], timeout=_HAND_OVER_SECONDS)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+    async def close(self, drain_seconds: float) -> None:
+        self.drain(drain_seconds)
+        assert self._drain_at
+        await self._tasks.finish(self._drain_at - self._loop.time() + _LAST_COMMITS_SECONDS)
+        self._scheduler.cancel()
+        await asyncio.wait([self._scheduler])
+        await self._tasks.finish(0)
 
-    def _on_commit(self, row: ThreadRow) -> None:
-        attempt = self._attempts.get(row.thread.id)
-        if attempt and attempt.token != row.schedule.token:
-            attempt.revoke()
-        if row.thread.active and row.schedule.due_at is not None:
-            self._look_soon(row.thread.active.record.agent)
+    def _on_commit(self, committed: ThreadChange) -> None:
+        row = committed.row
+        if attempt := self._attempts.get(committed.change.name):
+            if attempt.token == row.schedule.token:
+                attempt.look_for_answers(row.thread.requests)
+            else:
+                attempt.revoke()
+        self._look_soon(*wanted(row))
+        self._upkeep.relay_from(committed)
 
-    def _look_soon(self, name: str) -> None:
-        if name in self._look_at:
-            self._look_at[name] = 0.0
-            self._wake.set()
+    def _on_hints(self, keys: list[str]) -> None:
+        self._look_soon(*(_HELD if key in self._attempts else key for key in keys))
+
+    def _look_soon(self, *keys: str) -> None:
+        for key in keys:
+            if key in self._look_at:
+                self._look_at[key] = 0.0
+                self._wake.set()
 
     async def _schedule(self) -> None:
         poll_at = 0.0
         while True:
             self._wake.clear()
+            if is_poll := self._loop.time() >= poll_at:
+                poll_at = self._loop.time() + self._store.poll_seconds
+                self._look_at = dict.fromkeys(self._look_at, 0.0)
             try:
-                if self._loop.time() >= poll_at:
-                    poll_at = self._loop.time() + _POLL_SECONDS
-                    self._look_at = dict.fromkeys(self._agents, 0.0)
-                    await persistently(self._recover_orphans)
-                await persistently(self._claim_due_runs)
-            except Exception:
-                _logger.exception("Could not look for runs to execute. Trying again shortly.")
-                await asyncio.sleep(_POLL_SECONDS)
+                await self._look(is_poll)
+            except Exception as error:
+                self._upkeep.note_outage()
+                if not (isinstance(error, ThreadlineError) and error.retryable):
+                    _logger.exception("Could not look for runs to execute. Trying again shortly.")
+                await asyncio.sleep(self._store.poll_seconds)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(min(poll_at, *self._look_at.values())):
                     await self._wake.wait()
 
-    async def _recover_orphans(self) -> None:
-        async with self._engine.log.store.read() as transaction:
-            held = await threads.list_held(transaction)
-        for token, thread_id in held.items():
-            if token not in self._tokens:
-                self._spawn(persistently(functools.partial(self._engine.attempts.recover, thread_id, token)))
+    async def _look(self, is_poll: bool) -> None:
+        keys = [key for key, look_at in self._look_at.items() if look_at <= self._loop.time()]
+        self._look_at.update(dict.fromkeys(keys, math.inf))
+        attempts = list(self._attempts.values()) if _HELD in keys else []  # Those that the read will be newer than.
+        async with self._store.read() as transaction:
+            if _HELD in keys:
+                await self._check_held(transaction, attempts)
+            if self._drain_at is not None:
+                return
+            if is_poll:
+                await self._upkeep.poll(transaction)
+            for key in keys:
+                if key == LAPSES:
+                    self._look_again(key, await self._upkeep.close_lapsed(transaction, lambda: self._look_soon(LAPSES)))
+                elif key != _HELD:
+                    self._look_again(key, await self._claim_due(transaction, key))
 
-    async def _claim_due_runs(self) -> None:
-        for name, agent in self._agents.items():
-            if self._look_at[name] > self._loop.time():
-                continue
-            self._look_at[name] = math.inf
-            free = min(_CLAIMS_PER_LOOK, (agent.concurrency or math.inf) - self._slots_taken[name])
-            if free <= 0:
-                continue
-            async with self._engine.log.store.read() as transaction:
-                now = await transaction.now()
-                due = await threads.list_due(transaction, name, int(free) + len(self._claiming))
-            for thread_id, due_at in due:
-                if due_at > now or free == 0:
-                    self._look_at[name] = min(self._look_at[name], self._loop.time() + due_at - now)
-                    break
-                if thread_id not in self._claiming:
-                    free -= 1
-                    self._claiming.add(thread_id)
-                    self._slots_taken[name] += 1
-                    self._spawn(self._execute(thread_id, agent))
-            if free == 0:
-                self._look_soon(name)
+    def _look_again(self, key: str, seconds: float) -> None:
+        self._look_at[key] = min(self._look_at[key], self._loop.time() + seconds)
 
-    async def _execute(self, thread_id: str, agent: Agent) -> None:
-        attempt, token = None, secrets.token_hex(16)
+    async def _check_held(self, transaction: Transaction, attempts: list[Attempt]) -> None:
+        held = await schedules.list_held(transaction, self._id)
+        for attempt in attempts:
+            if attempt.token in held:
+                attempt.look_for_answers()
+            else:
+                attempt.revoke()
+        # A token with no attempt is one whose execution broke off, by a fault of ours.
+        self._upkeep.recover({token: thread_id for token, thread_id in held.items() if token not in self._tokens})
+
+    async def _claim_due(self, transaction: Transaction, needs: str) -> float:
+        """Returns the seconds until the next look. A run that ends, and so frees a place, brings that forward."""
+        agent = self._agents.by_need[needs]
+        free = int(min(_CLAIMS_PER_LOOK, (agent.concurrency or math.inf) - self._executing[agent.name]))
+        if free <= 0:
+            return math.inf
+        cutoff = self._loop.time() - _FAILED_CLAIM_SECONDS
+        self._claim_failed_at = {thread_id: at for thread_id, at in self._claim_failed_at.items() if at > cutoff}
+        due = await schedules.list_due(transaction, needs, free + len(self._claiming) + len(self._claim_failed_at))
+        for thread_id, due_at in due:
+            if (seconds := due_at - await transaction.now()) > 0:
+                return seconds
+            if thread_id not in self._claiming and thread_id not in self._claim_failed_at:
+                self._claiming.add(thread_id)
+                self._executing[agent.name] += 1
+                self._tasks.spawn(self._execute(thread_id, needs, agent))
+                if (free := free - 1) == 0:
+                    return 0
+        return math.inf
+
+    async def _execute(self, thread_id: str, needs: str, agent: Agent) -> None:
+        attempt, token, name = None, secrets.token_hex(16), log_name(thread_id)
         self._tokens.add(token)
         try:
-            attempt = await self._claim(thread_id, agent, token)
-            if attempt:
+            try:
+                claim = await persistently(
+                    functools.partial(
+                        self._engine.attempts.claim,
+                        thread_id,
+                        needs,
+                        self._id,
+                        token,
+                        str(agent.version),
+                        agent.on_crash,
+                    )
+                )
+            except Exception:
+                # A damaged thread would otherwise stay first in line, and keep every later run from its place.
+                self._claim_failed_at[thread_id] = self._loop.time()
+                raise
+            finally:
+                self._claiming.discard(thread_id)
+            if claim:
+                if superseded := self._attempts.get(name):
+                    superseded.revoke()
+                attempt = self._attempts[name] = Attempt(self._engine, self._agents, agent, claim, self.crash_plan)
+                if self._drain_at is not None:
+                    attempt.drain(self._drain_at - self._loop.time())
                 await attempt.execute()
         finally:
-            if attempt and self._attempts.get(thread_id) is attempt:
-                del self._attempts[thread_id]
+            if attempt and self._attempts.get(name) is attempt:
+                del self._attempts[name]
             self._tokens.discard(token)
-            self._slots_taken[agent.name] -= 1
+            self._executing[agent.name] -= 1
         if agent.concurrency or attempt is None:
-            self._look_soon(agent.name)
-
-    async def _claim(self, thread_id: str, agent: Agent, token: str) -> Attempt | None:
-        try:
-            claim = await persistently(
-                lambda: self._engine.attempts.claim(thread_id, self.id, token, agent.name, agent.on_crash)
-            )
-        finally:
-            self._claiming.discard(thread_id)
-        if claim is None:
-            return None
-        attempt = self._attempts[thread_id] = Attempt(self._engine, agent, claim)
-        if self._draining:
-            attempt.hand_over()
-        return attempt
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._forget)
-
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            _logger.error("A run could not be executed. It will be taken over.", exc_info=error)
+            self._look_soon(*(key for key, other in self._agents.by_need.items() if other.name == agent.name))

@@ -24,6 +24,7 @@ OpenReader = Callable[[Start, float], AbstractAsyncContextManager[Reader]]
 # The protocol counts cursors in 20-second intervals from 2024-10-09.
 _CURSOR_EPOCH_SECONDS = 1728432000
 _CURSOR_INTERVAL_SECONDS = 20
+_OUTAGE_PAUSE_SECONDS = 0.5
 _SSE_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-store, no-transform"),
@@ -100,7 +101,7 @@ class StreamResponse(Response):
                     await send({"type": "http.response.body", "body": frames, "more_body": True})
                 told_up_to_date = page.up_to_date
                 await (reader.wait() if page.up_to_date else asyncio.sleep(0))
-                page = await reader.read()
+                page = await _read_through_outage(reader)
                 is_news = page.data or page.closed or not told_up_to_date
                 frames = self._frames(page) if is_news else heartbeat.take()
         except ThreadlineError as error:
@@ -141,6 +142,17 @@ class _Heartbeat:
         self._due = True
         self._reader.wake()
         self._timer = asyncio.get_running_loop().call_later(self._seconds, self._beat)
+
+
+async def _read_through_outage(reader: Reader) -> Page:
+    """While the database is away the page is empty, so that a live stream stays open and is tried again."""
+    try:
+        return await reader.read()
+    except ThreadlineError as error:
+        if not error.retryable:
+            raise
+    await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)
+    return Page(b"", reader.offset, reader.offset, up_to_date=False, closed=False)
 
 
 def _start(request: Request, last_event_id: str | None) -> Start:

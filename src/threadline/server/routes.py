@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from threadline.core.commands import parse_command, parse_start_run, thread_of_run
+from threadline.core.commands import parse_command, parse_start_run
 from threadline.core.errors import ThreadlineError
 from threadline.core.limits import check_id
 from threadline.core.messages import Status
@@ -88,7 +88,8 @@ class Api:
     async def _snapshot(self, request: Request, user: str | None) -> Response:
         thread_id = requests.path_id(request, "thread")
         look = functools.partial(self._engine.reads.snapshot, thread_id, user, requests.limit(request))
-        return await self._once_created(request, thread_id, look)
+        async with requests.while_connected(request):
+            return json_response(await self._engine.following.once_created(thread_id, requests.wait(request), look))
 
     async def _messages(self, request: Request, user: str | None) -> Response:
         thread_id, before = (requests.path_id(request, "thread"), requests.parameter(request, "before"))
@@ -103,11 +104,8 @@ class Api:
     async def _run(self, request: Request, user: str | None) -> Response:
         run_id = requests.path_id(request, "run")
         look = functools.partial(self._engine.reads.run, run_id, user)
-        return await self._once_created(request, thread_of_run(run_id), look)
-
-    async def _once_created(self, request: Request, thread_id: str, look: Callable[[], Awaitable[object]]) -> Response:
         async with requests.while_connected(request):
-            return json_response(await self._engine.following.once_created(thread_id, requests.wait(request), look))
+            return json_response(await self._engine.following.once_run_exists(run_id, requests.wait(request), look))
 
     async def _runs(self, request: Request, user: str | None) -> Response:
         filters = {

@@ -1,10 +1,23 @@
-"""Databases and the SQL that runs on them. `sqlite` holds only what is particular to that engine."""
+"""Databases and the SQL that runs on them. `sqlite` and `postgres` hold only what differs between the two."""
 
+import importlib.util
+
+from threadline.core.errors import StartupError
 from threadline.store.base import Store, Transaction, Writes
 from threadline.store.sqlite import SqliteStore
 
-__all__ = ["Store", "Transaction", "Writes", "open_store"]
+__all__ = ["Store", "Transaction", "Writes", "is_postgres", "open_store"]
 
 
 async def open_store(location: str) -> Store:
-    return await SqliteStore.open(location)
+    if not is_postgres(location):
+        return await SqliteStore.open(location)
+    if importlib.util.find_spec("asyncpg") is None:
+        raise StartupError("PostgreSQL needs the `postgres` extra. Install Threadline with it.")
+    from threadline.store.postgres import PostgresStore
+
+    return await PostgresStore.open(location)
+
+
+def is_postgres(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))

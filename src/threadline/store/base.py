@@ -3,7 +3,7 @@
 Queries are written once, in PostgreSQL's spelling: `$1` for a parameter and `= ANY($1)` for a list.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -21,11 +21,37 @@ class Transaction(Protocol):
 
     async def execute_script(self, sql: str) -> None: ...
 
+    async def lock(self, names: list[str], *, wait: bool) -> Collection[str]:
+        """Locks streams, whether or not they exist, until the transaction ends. Returns those that it got.
+
+        Without `wait` it skips any that another process holds. With it, it may raise `LockHeld`.
+        """
+
     async def now(self) -> float:
         """The time by the one clock that all processes on this database share."""
 
 
+class LockHeld(Exception):
+    """The transaction waited a while for a lock and was rolled back. Begin another."""
+
+
 class Store(Protocol):
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes may be writing too."""
+
+    @property
+    def poll_seconds(self) -> float:
+        """How often to look for changes of which no hint has come."""
+
+    def hint(self, key: str) -> None:
+        """Tells other processes that something changed. A hint may be late, merged with others, or lost."""
+
+    def on_hints(self, callback: Callable[[list[str]], None]) -> None: ...
+
+    def lease(self, worker: str, seconds: float) -> AbstractAsyncContextManager[None]:
+        """Keeps other processes from taking `worker` for dead."""
+
     def read(self) -> AbstractAsyncContextManager[Transaction]:
         """A transaction that sees the database at one moment."""
 

@@ -39,6 +39,7 @@ MIGRATIONS = [
         listed_at BIGINT,
         needs TEXT,
         due_at DOUBLE PRECISION,
+        lapses_at DOUBLE PRECISION,
         worker TEXT,
         token TEXT,
         summary BYTEA NOT NULL,
@@ -46,6 +47,7 @@ MIGRATIONS = [
     );
     CREATE INDEX threads_by_owner ON threads (owner, listed_at, id) WHERE listed_at IS NOT NULL;
     CREATE INDEX threads_by_due ON threads (needs, due_at) WHERE due_at IS NOT NULL;
+    CREATE INDEX threads_by_lapse ON threads (lapses_at) WHERE lapses_at IS NOT NULL;
     CREATE INDEX threads_by_worker ON threads (worker) WHERE worker IS NOT NULL;
 
     CREATE TABLE receipts (
@@ -79,7 +81,37 @@ MIGRATIONS = [
         body BYTEA NOT NULL,
         PRIMARY KEY (thread_id, id)
     );
-    CREATE INDEX messages_by_parent ON messages (thread_id, parent_id, seq, id);
+    CREATE INDEX messages_by_parent ON messages (thread_id, parent_id, seq);
+
+    -- The journal of each thread's active run. It is removed when the run ends.
+    CREATE TABLE steps (
+        thread_id TEXT NOT NULL,
+        id TEXT NOT NULL,
+        record BYTEA NOT NULL,
+        PRIMARY KEY (thread_id, id)
+    );
+
+    -- Requests that have closed. Open ones are part of their thread's state.
+    CREATE TABLE requests (
+        thread_id TEXT NOT NULL,
+        id TEXT NOT NULL,
+        closing BYTEA NOT NULL,
+        PRIMARY KEY (thread_id, id)
+    );
+
+    -- What one thread has yet to tell another. It is stored with its cause, and removed once delivered.
+    CREATE TABLE signals (
+        id TEXT PRIMARY KEY,
+        thread_id TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        body BYTEA NOT NULL
+    );
+
+    -- One lease for each worker process, covering all its runs. A worker with no row is dead.
+    CREATE TABLE workers (
+        id TEXT PRIMARY KEY,
+        expires_at DOUBLE PRECISION NOT NULL
+    );
     """
 ]
 

@@ -8,9 +8,9 @@ import asyncio
 import functools
 import re
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,11 +47,19 @@ class _Transaction:
     async def execute_script(self, sql: str) -> None:
         self._connection.execute(sql).fetchall()
 
+    async def lock(self, names: list[str], *, wait: bool) -> Collection[str]:
+        return set(names)  # A write transaction already excludes every other.
+
     async def now(self) -> float:
         return time.time()
 
 
 class SqliteStore:
+    """There is no other process to hint to or to hold a lease against: a run held by another worker is an orphan."""
+
+    is_shared = False
+    poll_seconds = 1.0
+
     def __init__(self, path: Path, writer: apsw.Connection, resources: ExitStack) -> None:
         self._path = path
         self._writer = writer
@@ -109,6 +117,15 @@ class SqliteStore:
             finally:
                 _roll_back(self._writer)
 
+    def hint(self, key: str) -> None:
+        pass
+
+    def on_hints(self, callback: Callable[[list[str]], None]) -> None:
+        pass
+
+    def lease(self, worker: str, seconds: float) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
     async def close(self) -> None:
         async with self._write_lock:
             self._resources.close()
@@ -129,7 +146,7 @@ class SqliteStore:
 
 def _resolve(location: str) -> Path:
     if location in ("", ":memory:") or "://" in location:
-        raise StartupError(f"The database must be the path of a file, and {location.split('://')[0]!r} is not.")
+        raise StartupError(f"The database must be a file or a postgresql:// URL, not {location.split('://')[0]!r}.")
     path = Path(location).expanduser().resolve()
     if not path.parent.is_dir():
         raise StartupError(f"Cannot create the database {path}: the folder {path.parent} does not exist.")

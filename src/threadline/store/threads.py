@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from threadline.core.commands import Receipt
 from threadline.core.errors import ThreadlineError
-from threadline.core.schedule import Schedule
+from threadline.core.schedule import Schedule, need
 from threadline.core.thread import Thread
 from threadline.store.base import Transaction, Writes
 
@@ -17,6 +17,16 @@ class ThreadRow(Struct):
     schedule: Schedule
     owner: str  # '' when the server has no authentication.
     listed: bool = True  # False for the thread of a run with no chat.
+
+    @property
+    def needs(self) -> str | None:
+        active = self.thread.active
+        return need(active.record.agent, active.record.version) if active else None
+
+    @property
+    def lapses_at(self) -> float | None:
+        """When the first of its sleeps or claims ends."""
+        return min((r.until.timestamp() for r in self.thread.requests.values() if r.until), default=None)
 
 
 class ThreadSummary(Struct):
@@ -63,16 +73,17 @@ def save(writes: Writes, row: ThreadRow) -> None:
         updated_at=thread.updated_at,
     )
     sql = """
-        INSERT INTO threads VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
-        ON CONFLICT (id) DO UPDATE
-        SET listed_at = $3, needs = $4, due_at = $5, worker = $6, token = $7, summary = $8, state = $9
+        INSERT INTO threads VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+        ON CONFLICT (id) DO UPDATE SET
+        listed_at = $3, needs = $4, due_at = $5, lapses_at = $6, worker = $7, token = $8, summary = $9, state = $10
     """
     values = (
         thread.id,
         row.owner,
         microseconds(thread.updated_at) if row.listed and thread.seq and not thread.deleted else None,
-        active.record.agent if active else None,
+        row.needs,
         row.schedule.due_at,
+        row.lapses_at,
         row.schedule.worker,
         row.schedule.token,
         msgspec.json.encode(summary),
@@ -94,23 +105,9 @@ async def list_summaries(transaction: Transaction, owner: str, before: Cursor, l
     return [msgspec.json.decode(summary, type=ThreadSummary) for (summary,) in rows]
 
 
-async def list_due(transaction: Transaction, needs: str, limit: int) -> list[tuple[str, float]]:
-    """The threads that will soonest need a worker for one agent, and when."""
-    rows = await transaction.fetch(
-        "SELECT id, due_at FROM threads WHERE needs = $1 AND due_at IS NOT NULL ORDER BY due_at LIMIT $2", needs, limit
-    )
-    return [(thread_id, due_at) for thread_id, due_at in rows]
-
-
-async def list_held(transaction: Transaction) -> dict[str, str]:
-    """The thread of each token under which a run is being executed."""
-    rows = await transaction.fetch("SELECT token, id FROM threads WHERE worker IS NOT NULL")
-    return {row[0]: row[1] for row in rows}
-
-
 def erase(writes: Writes, thread_id: str) -> None:
     """Removes all that is derived from a thread. Its own row stays as the tombstone."""
-    for table in ("receipts", "runs", "messages"):
+    for table in ("receipts", "runs", "messages", "steps", "requests"):
         writes.append((f"DELETE FROM {table} WHERE thread_id = $1", (thread_id,)))
 
 
@@ -128,8 +125,12 @@ async def load_receipt(transaction: Transaction, thread_id: str, command_id: str
     return StoredReceipt(fingerprint, msgspec.json.decode(body, type=Receipt))
 
 
-def insert_receipt(writes: Writes, thread_id: str, command_id: str, receipt: StoredReceipt) -> None:
+def save_receipt(writes: Writes, thread_id: str, command_id: str, receipt: StoredReceipt) -> None:
     answer = receipt.answer
     body = msgspec.json.encode(answer.to_problem() if isinstance(answer, ThreadlineError) else answer)
     row = (thread_id, command_id, receipt.fingerprint, int(isinstance(answer, ThreadlineError)), body)
-    writes.append(("INSERT INTO receipts VALUES ($1, $2, $3, $4, $5)", row))
+    sql = """
+        INSERT INTO receipts VALUES ($1, $2, $3, $4, $5)
+        ON CONFLICT (thread_id, command_id) DO UPDATE SET fingerprint = $3
+    """
+    writes.append((sql, row))

@@ -1,0 +1,75 @@
+"""The rules for answering what a run waits for."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import UNSET
+
+from threadline.core import commands as c
+from threadline.core import events as e
+from threadline.core.decision import Decision
+from threadline.core.errors import ThreadlineError
+from threadline.core.signals import ChildFinished
+from threadline.core.thread import Request
+
+_ANSWERS = {"approval": ["approved"], "question": ["value"], "client_tool": ["value", "error"]}
+
+
+def respond(decision: Decision, command: c.Respond, closed: e.RequestClosed | None, user: str | None) -> dict[str, Any]:
+    request = _open_request(decision, command.request_id, closed)
+    answer: dict[str, Any]
+    if command.value is not UNSET:
+        answer = {"value": command.value}
+    elif command.error is not None:
+        answer = {"error": e.RunError("tool_failed", command.error)}
+    else:
+        answer = {"approved": command.approved}
+    fitting = _ANSWERS.get(request.kind, [])
+    if not answer.keys() & fitting:
+        remedy = "Answer it with " + " or ".join(f"`{field}`" for field in fitting) if fitting else "It ends by itself"
+        raise _wrong_kind(request, remedy)
+    decision.close(request, "answered", user=user, **answer)
+    return {"run_id": request.run_id}
+
+
+def claim(decision: Decision, command: c.Claim, closed: e.RequestClosed | None, seconds: float) -> dict[str, Any]:
+    """A claim is never passed on. Its holder may have run the tool, so one that lapses ends the call as unknown."""
+    request = _open_request(decision, command.request_id, closed)
+    if request.kind != "client_tool":
+        raise _wrong_kind(request, "Only a client tool can be claimed")
+    if request.claim_id not in (None, command.claim_id):
+        raise ThreadlineError(
+            "already_claimed", "Another client is running this tool. To renew your own claim, give its `claim_id`."
+        )
+    until = datetime.fromtimestamp(decision.now + (command.lease_seconds or seconds), UTC)
+    claim_id = command.claim_id or command.id
+    decision.emit(
+        e.RequestClaimed(run_id=request.run_id, request_id=request.request_id, claim_id=claim_id, until=until)
+    )
+    return {"run_id": request.run_id, "until": until}
+
+
+def hear_from_child(decision: Decision, signal: ChildFinished) -> None:
+    """Changes nothing if the parent has heard already, or has stopped waiting."""
+    if request := decision.thread.requests.get(signal.parent.request_id or ""):
+        error = None
+        if signal.status != "completed":
+            error = signal.error or e.RunError(signal.status, f"It was {signal.status}.")
+        decision.close(request, "answered", value=signal.result, error=error)
+
+
+def _open_request(decision: Decision, request_id: str, closed: e.RequestClosed | None) -> Request:
+    if request := decision.thread.requests.get(request_id):
+        return request
+    if closed is None:
+        raise ThreadlineError(
+            "request_not_found", f"The thread has no request {request_id!r}. Its snapshot lists them."
+        )
+    how = "has already been answered" if closed.outcome == "answered" else "was closed without an answer"
+    raise ThreadlineError("already_answered", f"Request {request_id!r} {how}.", outcome=closed.outcome)
+
+
+def _wrong_kind(request: Request, remedy: str) -> ThreadlineError:
+    return ThreadlineError(
+        "invalid_command", f"Request {request.request_id!r} is of the kind {request.kind}. {remedy}."
+    )

@@ -1,0 +1,36 @@
+"""What parent and child runs tell each other.
+
+A signal is stored in the commit that causes it and delivered afterwards, at least once and in any order. So no
+commit ever has to change two threads.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from threadline.core.commands import StartRun
+from threadline.core.events import Parent, RunError
+from threadline.core.messages import Ending
+
+
+class StartChild(Struct, tag="start"):
+    child_run_id: str
+    parent: Parent
+    request: StartRun
+    user: str | None
+
+
+class CancelChild(Struct, tag="cancel"):
+    child_run_id: str
+
+
+class ChildFinished(Struct, tag="finished"):
+    child_run_id: str
+    parent: Parent
+    status: Ending
+    result: Any
+    error: RunError | None
+    message_id: str | None
+
+
+Signal = StartChild | CancelChild | ChildFinished

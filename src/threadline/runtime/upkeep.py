@@ -1,0 +1,102 @@
+"""What any worker does for all runs: taking them from dead workers, ending sleeps and claims, relaying signals.
+
+There is no leader. Each of these is checked again under the thread's lock, so it is harmless for several to try.
+"""
+
+import asyncio
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable
+
+from threadline.engine import Engine
+from threadline.engine.change import ThreadChange
+from threadline.runtime.agent import Agents
+from threadline.runtime.retries import persistently
+from threadline.runtime.tasks import Tasks
+from threadline.store import Transaction, schedules, signals
+from threadline.store.signals import Pending
+
+_logger = logging.getLogger("threadline")
+_BATCH = 256
+# Time for an operator who started the wrong app, or dropped a version too soon, to notice the warning.
+MISSING_AGENT_SECONDS = 30.0
+_MISSING_AGENT_LOOK_SECONDS = 5.0
+
+
+class Upkeep:
+    def __init__(self, engine: Engine, agents: Agents, worker_id: str, lease_seconds: float, tasks: Tasks) -> None:
+        self._engine = engine
+        self._agents = agents
+        self._worker_id = worker_id
+        self._lease_seconds = lease_seconds
+        self._tasks = tasks
+        self._loop = asyncio.get_running_loop()
+        self._under_way: set[str] = set()
+        self._patient_until = 0.0
+        self._missing_look_at = 0.0
+        self._missing_since: dict[str, float] = {}
+
+    def note_outage(self) -> None:
+        """While the database is away every lease runs down. Workers get time to renew before they count as dead."""
+        if self._engine.log.store.is_shared:
+            self._patient_until = self._loop.time() + self._lease_seconds
+
+    async def poll(self, transaction: Transaction) -> None:
+        if self._loop.time() >= self._patient_until:
+            self.recover(await schedules.list_orphans(transaction, self._worker_id))
+        for pending in await signals.list_pending(transaction, _BATCH):
+            self._relay(pending)
+        if self._loop.time() >= self._missing_look_at:
+            self._missing_look_at = self._loop.time() + min(_MISSING_AGENT_LOOK_SECONDS, MISSING_AGENT_SECONDS)
+            await self._look_for_missing_agents(transaction)
+
+    def recover(self, thread_by_token: dict[str, str]) -> None:
+        for token, thread_id in thread_by_token.items():
+            self._once(token, functools.partial(self._engine.attempts.recover, thread_id, token, self._worker_id))
+
+    def relay_from(self, committed: ThreadChange) -> None:
+        for signal in committed.decision.signals:
+            self._relay(Pending(committed.thread.id, committed.row.owner, signal))
+
+    async def close_lapsed(self, transaction: Transaction, on_closed: Callable[[], None]) -> float:
+        """Returns the seconds until the next lapse."""
+
+        async def close(thread_id: str) -> None:
+            await self._engine.attempts.close_lapsed(thread_id)
+            on_closed()
+
+        for thread_id, lapses_at in await schedules.list_lapsing(transaction, _BATCH):
+            if (seconds := lapses_at - await transaction.now()) > 0:
+                return seconds
+            self._once(f"lapse/{thread_id}", functools.partial(close, thread_id))
+        return math.inf
+
+    async def _look_for_missing_agents(self, transaction: Transaction) -> None:
+        """On a shared store such runs are left to wait, because another worker may have the agent or be on its way."""
+        is_shared, now = self._engine.log.store.is_shared, self._loop.time()
+        for needs in set(await schedules.list_needs(transaction)) - self._agents.by_need.keys():
+            if needs not in self._missing_since:
+                self._missing_since[needs] = now
+                fate = "wait for another worker" if is_shared else f"will fail in {MISSING_AGENT_SECONDS:g} s"
+                _logger.warning("Runs need the agent %s, which this process does not have. They %s.", needs, fate)
+            if not is_shared and now - self._missing_since[needs] >= MISSING_AGENT_SECONDS:
+                self._missing_look_at = 0.0
+                for thread_id, _ in await schedules.list_due(transaction, needs, _BATCH):
+                    self._once(
+                        f"missing/{thread_id}", functools.partial(self._engine.attempts.give_up, thread_id, needs)
+                    )
+
+    def _relay(self, pending: Pending) -> None:
+        self._once(pending.id, functools.partial(self._engine.relay.deliver, pending))
+
+    def _once(self, key: str, operation: Callable[[], Awaitable[None]]) -> None:
+        async def carry_out() -> None:
+            try:
+                await persistently(operation)
+            finally:
+                self._under_way.discard(key)
+
+        if key not in self._under_way:
+            self._under_way.add(key)
+            self._tasks.spawn(carry_out())

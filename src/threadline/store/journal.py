@@ -1,0 +1,33 @@
+"""Queries on what a replay needs: the active run's steps, and how requests closed."""
+
+import msgspec
+
+from threadline.core.events import RequestClosed
+from threadline.core.steps import Step
+from threadline.store.base import Transaction, Writes
+
+
+def save_steps(writes: Writes, thread_id: str, steps: list[Step]) -> None:
+    sql = "INSERT INTO steps VALUES ($1, $2, $3) ON CONFLICT (thread_id, id) DO UPDATE SET record = $3"
+    writes += [(sql, (thread_id, step.id, msgspec.json.encode(step))) for step in steps]
+
+
+async def load_steps(transaction: Transaction, thread_id: str) -> list[Step]:
+    rows = await transaction.fetch("SELECT record FROM steps WHERE thread_id = $1", thread_id)
+    return [msgspec.json.decode(record, type=Step) for (record,) in rows]
+
+
+def clear_steps(writes: Writes, thread_id: str) -> None:
+    writes.append(("DELETE FROM steps WHERE thread_id = $1", (thread_id,)))
+
+
+def insert_closing(writes: Writes, thread_id: str, event: RequestClosed) -> None:
+    writes.append(
+        ("INSERT INTO requests VALUES ($1, $2, $3)", (thread_id, event.request_id, msgspec.json.encode(event)))
+    )
+
+
+async def load_closings(transaction: Transaction, thread_id: str, request_ids: list[str]) -> dict[str, RequestClosed]:
+    sql = "SELECT id, closing FROM requests WHERE thread_id = $1 AND id = ANY($2)"
+    rows = await transaction.fetch(sql, thread_id, request_ids)
+    return {request_id: msgspec.json.decode(closing, type=RequestClosed) for request_id, closing in rows}

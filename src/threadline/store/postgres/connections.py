@@ -1,0 +1,100 @@
+"""Reaching the database, and telling an outage from a fault of ours."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import parse_qsl, urlencode
+
+import asyncpg
+
+from threadline.core.errors import StartupError
+
+# Past these, the database is taken to be unreachable.
+CONNECT_SECONDS = 5.0
+STATEMENT_SECONDS = 10.0
+
+OUTAGES = (
+    OSError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.InvalidTransactionStateError,  # A standby that is read-only, or a transaction ended for being idle.
+    asyncpg.OperatorInterventionError,
+    asyncpg.PostgresSystemError,
+    asyncpg.TransactionRollbackError,
+)
+
+
+class Address:
+    """A database's URL, and the schema in it that `?schema=` chooses."""
+
+    def __init__(self, url: str) -> None:
+        base, _, query = url.partition("?")
+        options = dict(parse_qsl(query))
+        self.schema = options.pop("schema", "threadline")
+        if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", self.schema):
+            raise StartupError(f"The schema's name must be made of a-z, 0-9 and _. It is {self.schema!r}.")
+        self.is_pooled = True  # Until `probe` has found otherwise.
+        self._url = f"{base}?{urlencode(options)}"
+        self._shown = "postgresql://" + base.partition("://")[2].rpartition("@")[2]
+
+    def __str__(self) -> str:
+        """Without the credentials."""
+        return f"{self._shown}, schema {self.schema}"
+
+    async def connect(self) -> asyncpg.Connection:
+        # A statement that is prepared under a name lives in one session, which a pooler does not keep for us.
+        return await asyncpg.connect(
+            self._url,
+            timeout=CONNECT_SECONDS,
+            command_timeout=STATEMENT_SECONDS,
+            statement_cache_size=0 if self.is_pooled else 200,
+        )
+
+    async def probe(self) -> None:
+        """A pooler greets its clients with a process id of its own invention."""
+        connection = await self.connect()
+        try:
+            async with connection.transaction():
+                self.is_pooled = await connection.fetchval("SELECT pg_backend_pid()") != connection.get_server_pid()
+        finally:
+            connection.terminate()
+
+
+class Pool:
+    """A connection that is not handed back idle is dropped, which the server takes as a rollback.
+
+    asyncpg's own pool would talk to the server to clean it up, and a frozen server would hold the caller there.
+    """
+
+    def __init__(self, address: Address, size: int) -> None:
+        self._address = address
+        self._slots = asyncio.Semaphore(size)
+        self._idle: list[asyncpg.Connection] = []
+        self._closed = False
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[asyncpg.Connection]:
+        async with asyncio.timeout(STATEMENT_SECONDS):
+            await self._slots.acquire()
+        try:
+            self._idle = [connection for connection in self._idle if not connection.is_closed()]
+            connection = self._idle.pop() if self._idle else await self._address.connect()
+            is_clean = False
+            try:
+                yield connection
+                is_clean = not self._closed
+            finally:
+                if is_clean:
+                    self._idle.append(connection)
+                else:
+                    connection.terminate()
+        finally:
+            self._slots.release()
+
+    def close(self) -> None:
+        self._closed = True
+        for connection in self._idle:
+            connection.terminate()

@@ -1,0 +1,188 @@
+"""Drives an app's runs to their next stopping point, and crashes them on request."""
+
+import asyncio
+import math
+import tempfile
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from threadline.app import App
+from threadline.core.answer import Answer
+from threadline.core.commands import parse_command, thread_of_run
+from threadline.core.errors import ThreadlineError
+from threadline.core.events import event_from_json
+from threadline.core.limits import through_json
+from threadline.core.messages import Part, Status
+from threadline.core.thread import Request
+from threadline.engine.state import load_thread
+from threadline.node import Settings
+from threadline.runtime.steps import Moment
+from threadline.store.streams import START
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState:
+    """A run that has ended, or that waits for the test. `requests` includes those of the children that it awaits."""
+
+    id: str
+    thread_id: str
+    status: Status
+    attempt: int
+    text: str
+    parts: list[Part]
+    result: Any
+    error: dict[str, str] | None
+    requests: list[dict[str, Any]]
+    events: list[dict[str, Any]]
+
+
+class Harness:
+    """`async with Harness(app) as harness:` runs the app. Each method returns once the run ends or needs an answer.
+
+    A run that waits for nothing but `run.sleep` is woken at once. `timeout_seconds` bounds each method.
+    """
+
+    def __init__(self, app: App, *, user: str | None = None, timeout_seconds: float = 30) -> None:
+        self._app = app
+        self._user = user
+        self._timeout_seconds = timeout_seconds
+        self._crashes: list[tuple[Moment, str]] = []
+        self._changed = asyncio.Event()
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        async with self._stack as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="threadline-"))
+            settings = Settings(db=str(Path(folder) / "test.db"), drain_seconds=0)
+            node = await stack.enter_async_context(self._app._start(settings))
+            self._stack = stack.pop_all()
+        assert node.worker
+        node.worker.crash_plan = self._crashes_here
+        self._engine = node.engine
+        self._engine.commits.listeners.append(lambda _: self._changed.set())
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        await self._stack.aclose()
+        if self._crashes and kind is None:
+            moment, name = self._crashes[0]
+            raise AssertionError(f"The crash {moment} {name!r} never happened: no step or tool of that name ran.")
+
+    def crash(self, *, before: str | None = None, during: str | None = None, after: str | None = None) -> None:
+        """Plans one crash at the next step or tool with the given function name. The run then recovers as usual.
+
+        `before` it begins; `during`, when it has acted but its result is not yet recorded; or `after` that.
+        """
+        points: dict[Moment, str | None] = {"before": before, "during": during, "after": after}
+        if len(chosen := [(moment, name) for moment, name in points.items() if name]) != 1:
+            raise TypeError("Give one of before=, during= and after=.")
+        self._crashes += chosen
+
+    async def send(
+        self, text: str, *, thread_id: str = "test", agent: str | None = None, context: Any = None
+    ) -> RunState:
+        receipt = await self._app.send(thread_id, text, agent=agent, context=context, user=self._user)
+        assert receipt.run_id
+        return await self.wait(receipt.run_id)
+
+    async def approve(self, run: RunState) -> RunState:
+        """Approves the run's oldest request for approval."""
+        return await self._respond(run, ["approval"], approved=True)
+
+    async def deny(self, run: RunState) -> RunState:
+        return await self._respond(run, ["approval"], approved=False)
+
+    async def answer(self, run: RunState, value: Any) -> RunState:
+        """Answers the run's oldest question or client tool."""
+        return await self._respond(run, ["question", "client_tool"], value=value)
+
+    async def wake(self, run: RunState) -> RunState:
+        """Ends the run's sleeps, as if a person had let the time pass."""
+        await self._engine.attempts.close_lapsed(run.thread_id, as_of=math.inf)
+        return await self.wait(run.id)
+
+    async def cancel(self, run: RunState) -> RunState:
+        await self._submit(run.thread_id, type="cancel", run_id=run.id)
+        return await self.wait(run.id)
+
+    async def wait(self, run_id: str) -> RunState:
+        """Waits for any run, such as a child that was spawned in the background."""
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                while True:
+                    self._changed.clear()
+                    if (requests := await self._stopping_point(run_id)) is None:
+                        await self._changed.wait()
+                    elif requests and all(request.kind == "sleep" for request in requests):
+                        first = min(requests, key=lambda request: request.until or 0)
+                        assert first.until
+                        thread_id = (await self._engine.reads.run(first.run_id, self._user)).thread_id
+                        await self._engine.attempts.close_lapsed(thread_id, as_of=first.until.timestamp())
+                    else:
+                        return await self._state(run_id, requests)
+        except TimeoutError:
+            raise TimeoutError(f"Run {run_id} neither ended nor came to wait in {self._timeout_seconds:g} s.") from None
+
+    def _crashes_here(self, moment: Moment, name: str) -> bool:
+        if planned := (moment, name) in self._crashes:
+            self._crashes.remove((moment, name))
+        return planned
+
+    async def _stopping_point(self, run_id: str, *, is_child: bool = False) -> list[Request] | None:
+        """What the run waits for, or None while it or a child has work to do."""
+        try:
+            run = await self._engine.reads.run(run_id, self._user)
+        except ThreadlineError:
+            return None  # A child that has yet to be started.
+        if run.finished_at:
+            return None if is_child else []
+        async with self._engine.log.store.read() as transaction:
+            row, _ = await load_thread(transaction, run.thread_id)
+        if run.status != "waiting" or row.schedule.token or row.schedule.ready_at:
+            return None
+        requests = []
+        for request in row.thread.requests.values():
+            found = await self._stopping_point(child, is_child=True) if (child := request.child_run_id) else [request]
+            if found is None:
+                return None
+            requests += found
+        return requests
+
+    async def _respond(self, run: RunState, kinds: list[str], **answer: Any) -> RunState:
+        request = next((request for request in run.requests if request["kind"] in kinds), None)
+        if request is None:
+            raise AssertionError(f"The run is {run.status}, with no open {' or '.join(kinds)}. Its error: {run.error}")
+        thread_id = run.thread_id if request["run_id"] == run.id else thread_of_run(request["run_id"])
+        await self._submit(thread_id, type="respond", request_id=request["request_id"], **answer)
+        return await self.wait(run.id)
+
+    async def _submit(self, thread_id: str, **fields: Any) -> None:
+        command = parse_command(through_json({"id": uuid.uuid4().hex, **fields}, "An answer"))
+        await self._engine.commands.submit(thread_id, command, self._user)
+
+    async def _state(self, run_id: str, requests: list[Request]) -> RunState:
+        record = await self._engine.reads.run(run_id, self._user)
+        lines = b""
+        async with self._engine.following.run(run_id, self._user, START) as reader:
+            while not (page := await reader.read()).up_to_date:
+                lines += page.data
+        events = msgspec.json.Decoder().decode_lines(lines + page.data)
+        answer = Answer()
+        answer.apply(map(event_from_json, events))
+        return RunState(
+            id=run_id,
+            thread_id=record.thread_id,
+            status=record.status,
+            attempt=record.attempt,
+            text=answer.text(),
+            parts=answer.parts(),
+            result=record.result,
+            error=msgspec.to_builtins(record.error),
+            requests=msgspec.to_builtins(requests),
+            events=events,
+        )

@@ -1,0 +1,96 @@
+"""A private PostgreSQL cluster and PgBouncer, started from whatever binaries this machine has."""
+
+import contextlib
+import glob
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.servers import free_port
+
+# Neither program will run as root.
+_AS_USER = {"user": "nobody"} if os.geteuid() == 0 else {}
+_schemas = itertools.count(1)
+
+
+class Missing(Exception):
+    pass
+
+
+def _find(program):
+    folders = [*sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True), os.environ["PATH"], "/usr/sbin"]
+    if path := shutil.which(program, path=os.pathsep.join(folders)):
+        return path
+    raise Missing(f"{program} is not installed: `apt-get install postgresql pgbouncer`, or `brew install` them.")
+
+
+def _wait(is_ready, process):
+    deadline = time.monotonic() + 60
+    while not is_ready():
+        assert process.poll() is None, "The service exited."
+        assert time.monotonic() < deadline, "The service did not start."
+        time.sleep(0.02)
+
+
+class Cluster:
+    def __init__(self):
+        self._initdb = _find("initdb")
+        self.folder = Path(tempfile.mkdtemp(prefix="threadline-postgres-"))
+        self.port = free_port()
+        self._process = None
+        if _AS_USER:
+            shutil.chown(self.folder, _AS_USER["user"])
+        options = ["--no-sync", "--auth=trust", "--username=test", "--encoding=UTF8", "--locale=C"]
+        self._run([self._initdb, *options, "data"]).wait()
+
+    def new_url(self, port=None):
+        """A schema of its own is as good as a database, and much quicker to make."""
+        return f"postgresql://test@127.0.0.1:{port or self.port}/postgres?schema=test_{next(_schemas)}"
+
+    def start(self):
+        settings = ["-p", str(self.port), "-k", "", "-h", "127.0.0.1"]
+        self._process = self._run([_find("postgres"), "-D", "data", *settings])
+        ask = [_find("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(self.port), "-U", "test", "-d", "postgres"]
+        _wait(lambda: subprocess.run(ask).returncode == 0, self._process)
+
+    def crash(self):
+        """Its next start has to recover from the write-ahead log."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
+
+    def remove(self):
+        if self._process and self._process.poll() is None:
+            self.crash()
+        shutil.rmtree(self.folder)
+
+    @contextlib.contextmanager
+    def pooler(self):
+        """Yields the port of a PgBouncer in transaction mode, with fewer sessions than it has clients."""
+        port = free_port()
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={self.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+        )
+        process = self._run([_find("pgbouncer"), "pgbouncer.ini"])
+
+        def accepts():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        try:
+            _wait(accepts, process)
+            yield port
+        finally:
+            process.kill()
+            process.wait()
+
+    def _run(self, command):
+        with (self.folder / "log").open("ab") as log:
+            return subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log, **_AS_USER)
