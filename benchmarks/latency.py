@@ -17,7 +17,9 @@ WARM_UP = 20
 
 def report(name, seconds):
     cuts = statistics.quantiles([value * 1000 for value in seconds], n=100, method="inclusive")
-    print(f"{name:44} median {cuts[49]:7.1f} ms   p99 {cuts[98]:7.1f} ms   n={len(seconds)}")
+    print(
+        f"{name:44} median {cuts[49]:7.1f} ms   p99 {cuts[98]:7.1f} ms   max {max(seconds) * 1000:7.1f} ms   n={len(seconds)}"
+    )
 
 
 async def to_first_token(api, thread, **fields):

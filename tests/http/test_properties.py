@@ -126,6 +126,8 @@ def check_runs_took_turns_and_ended_once(log):
             assert (event["part_id"] in open_parts) == (event["type"] != "part.started")
             if event["type"] != "part.delta":
                 open_parts ^= {event["part_id"]}
+        elif event["type"] == "parts.retracted":
+            open_parts -= set(event["part_ids"])
         elif event["type"] == "run.finished":
             ended.add(run)
             if run == active:

@@ -1,11 +1,13 @@
 """The app that server processes run. Tests steer its agents through files in the working folder."""
 
 import asyncio
+import os
 import threading
+import time
 from pathlib import Path
 
 from tests.support.stage import echo
-from threadline import App
+from threadline import App, ToolOutcomeUnknown, tool
 
 app = App()
 app.agent(echo)
@@ -30,3 +32,67 @@ app.agent(gated, name="fragile", on_crash="fail")
 async def stuck_in_a_thread(run):
     yield "waiting"
     await asyncio.to_thread(threading.Event().wait)
+
+
+def note(line):
+    """An effect on the outside world, which a test can count."""
+    with Path("effects").open("a") as effects:
+        effects.write(f"{line}\n")
+
+
+async def look_up(run):
+    note("looked up")
+    await run.write("found ")
+    return 7
+
+
+@tool
+async def charge(amount):
+    note(f"charged {amount}")
+    await gate("open")
+    return "paid"
+
+
+@tool(approval=True)
+async def refund():
+    note("refunded")
+
+
+@app.agent
+async def shop(run):
+    await run.write("hello ")
+    amount = await run.step(look_up, run)
+    try:
+        await run.write(await run.call(charge, {"amount": amount}))
+    except ToolOutcomeUnknown:
+        await run.write("unsure")
+    await run.step(note, f"ended in {os.getpid()}")
+
+
+@app.agent
+async def careful(run):
+    await run.step(look_up, run)
+    await run.call(refund)
+    await run.write("done")
+
+
+@app.agent
+async def ticking(run):
+    note(f"began in {os.getpid()}")
+    try:
+        while not Path("open").exists():
+            yield f"{run.attempt} "
+            await asyncio.sleep(0)
+    finally:
+        note(f"unwound in {os.getpid()}")
+
+
+@app.agent
+async def blocking(run):
+    time.sleep(2)  # noqa: ASYNC251
+    yield "awake"
+
+
+@app.agent
+async def fatal(run):
+    os._exit(1)

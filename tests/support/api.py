@@ -108,10 +108,15 @@ class Api:
             async with contextlib.aclosing(aiter(source)) as frames:
                 yield Follower(frames)
 
-    async def wait_for(self, run_id, kind, **fields):
+    async def wait_for(self, run_id, kind, /, **fields):
         """The run's first event of a type, once there is one."""
         async with self.follow(f"/v1/runs/{run_id}/events") as follower:
             return await follower.until(kind, **fields)
+
+    async def respond(self, run_id, thread="t", **answer):
+        """Answers the run's first request."""
+        request = await self.wait_for(run_id, "run.waiting")
+        return await self.command("respond", thread, request_id=request["request_id"], **answer)
 
     async def finish(self, run_id):
         async with self.follow(f"/v1/runs/{run_id}/events") as follower:
@@ -129,7 +134,7 @@ class Follower:
         self._frames = frames
         self._searched = 0
 
-    async def until(self, kind, **fields):
+    async def until(self, kind, /, **fields):
         async with asyncio.timeout(PATIENCE_SECONDS):
             while True:
                 for event in self.events[self._searched :]:

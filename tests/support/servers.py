@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -94,9 +95,10 @@ class Processes:
     def __init__(self, folder):
         self.folder = folder
         self._started = []
+        self._numbers = itertools.count()
 
     async def python(self, *arguments, ready, **environment):
-        log_path = self.folder / f"process-{len(self._started)}.log"
+        log_path = self.folder / f"process-{next(self._numbers)}.log"
         with log_path.open("wb") as log:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, *map(str, arguments)),
@@ -115,6 +117,13 @@ class Processes:
 
     async def serve(self, *arguments, port=0, **environment):
         return await self.python("-m", "threadline", "serve", "--port", port, *arguments, ready="try  ", **environment)
+
+    async def worker(self, *arguments):
+        return await self.python("-m", "threadline", "worker", *arguments, ready="database  ")
+
+    def effects(self):
+        path = self.folder / "effects"
+        return path.read_text().splitlines() if path.exists() else []
 
     async def close(self):
         for started in self._started:

@@ -60,6 +60,8 @@ class Journal:
             self.diverge(f"It came to the {label} where it had recorded the {recorded.label}.")
         if recorded.digest != step.digest:
             self.diverge(f"It came to the {label} with other arguments than before.")
+        if scope.expected and scope.expected[0]["id"] in recorded.preceding.get(scope.path, ()):
+            self.diverge(f"It came to the {label} before writing all that it had written before.")
         self._ahead[recorded.branch] -= _marks_a_place(recorded)
         return recorded
 
