@@ -7,6 +7,8 @@ from textual import events
 
 from tests.support.api import until
 from tests.support.proxy import Proxy
+from tests.support.servers import serve
+from threadline import App, tool
 from threadline.cli.chat import Chat
 from threadline.client.connection import Connection
 
@@ -67,6 +69,26 @@ async def test_it_rejoins_an_answer_in_progress_and_rides_out_a_cut(api, stage):
         proxy.cut()
         await puppet.say("two")
         await shows(pilot, "one two")
+
+
+async def test_a_question_and_an_approval_are_answered_from_the_composer(db):
+    app = App()
+
+    @tool(approval=True)
+    async def paint(colour):
+        return f"Painted {colour}."
+
+    @app.agent
+    async def painter(run):
+        yield await run.call(paint, {"colour": await run.ask("Which colour?")})
+
+    async with serve(app, db) as api, chatting(api.url) as pilot:
+        await pilot.press("x", "enter")
+        await shows(pilot, "question: Which colour?")
+        await pilot.press(*"red", "enter")
+        await shows(pilot, 'approve? y/n: paint {"colour":"red"}')
+        await pilot.press("y", "enter")
+        await shows(pilot, "Painted red.")
 
 
 async def test_a_refused_paste_comes_back_whole(api):

@@ -1,80 +1,22 @@
 """`threadline chat`: a view of one thread above a composer that is never locked."""
 
 import asyncio
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import VerticalGroup, VerticalScroll
-from textual.message import Message as Signal
-from textual.widgets import Footer, Markdown, Static, TextArea
+from textual.containers import VerticalScroll
+from textual.widgets import Footer, Static
 
 from threadline.cli.terminal import inert
+from threadline.cli.widgets import Composer, Turn, fill, prompt_for
 from threadline.client.connection import Connection, Unreachable, new_id, run_path
 from threadline.core.errors import ThreadlineError
 from threadline.core.messages import Message
+from threadline.core.thread import Request
 from threadline.core.view import Snapshot, View
 
 _FRAME_SECONDS = 0.04
-
-
-class Composer(TextArea):
-    """Takes the draft in the same step as the key that sends it, so keys typed just after begin a new one."""
-
-    # Listed for the footer. A binding's action would run out of order with the typing, so `_on_key` acts.
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "now", "Send now"), Binding("escape", "stop", "Stop")]
-
-    @dataclass
-    class Submitted(Signal):
-        text: str
-        now: bool
-
-    class Stopped(Signal):
-        pass
-
-    async def _on_key(self, event: events.Key) -> None:
-        if event.key in ("enter", "ctrl+s"):
-            self.post_message(self.Submitted(self.text, now=event.key == "ctrl+s"))
-            self.clear()
-        elif event.key in ("ctrl+j", "shift+enter"):
-            self.insert("\n")
-        elif event.key == "escape":
-            self.post_message(self.Stopped())
-        else:
-            return
-        event.prevent_default()
-        event.stop()
-
-
-class Turn(VerticalGroup):
-    """One message. Text that only grew is appended, so a long answer is not parsed again for each word."""
-
-    def __init__(self, message: Message) -> None:
-        self._reasoning = Static(classes="aside", markup=False)
-        self._body = Markdown(open_links=False) if message.role == "assistant" else Static(markup=False)
-        self._ending = Static(classes="aside", markup=False)
-        self._shown: Message | None = None
-        self._text = ""
-        super().__init__(self._reasoning, self._body, self._ending, classes=message.role)
-
-    async def show(self, message: Message, failure: str | None) -> None:
-        if message == self._shown:
-            return
-        self._shown, text = message, inert(message.text)
-        if isinstance(self._body, Static):
-            self._body.update(text)
-        elif not text.startswith(self._text):
-            await self._body.update(text)
-        elif text != self._text:
-            await self._body.append(text[len(self._text) :])
-        self._text = text
-        _fill(self._reasoning, ["".join(part["text"] for part in message.parts if part["type"] == "reasoning")])
-        notes = [f"[{part.get('name') or part['type']}]" for part in message.parts if "text" not in part]
-        if message.status not in (None, "completed") and not (message.status == "running" and text):
-            notes.append(f"[failed] {failure}" if failure else f"[{message.status}]")
-        _fill(self._ending, notes)
 
 
 class Chat(App[Exception]):
@@ -93,7 +35,7 @@ class Chat(App[Exception]):
     Turn Markdown { padding: 0; }
     Turn MarkdownList MarkdownParagraph { margin: 0; }
     .aside { color: $text-muted; text-style: italic; margin-bottom: 1; }
-    #queue { color: $warning; padding: 0 2; max-height: 8; text-wrap: nowrap; text-overflow: ellipsis; }
+    #queue { color: $warning; padding: 0 2; max-height: 8; }
     Composer, Composer:focus { height: auto; max-height: 10; border: round $accent; }
     """
 
@@ -128,7 +70,10 @@ class Chat(App[Exception]):
         self.run_worker(self._draw_changes())
 
     def on_composer_submitted(self, draft: Composer.Submitted) -> None:
-        if draft.text.strip():
+        request = next((r for r in self._view.snapshot().requests if r.kind in ("approval", "question")), None)
+        if request and not draft.now and (answer := _as_answer(request, draft.text.strip())):
+            self.run_worker(self._respond(request, answer, draft.text))
+        elif draft.text.strip():
             self._send(draft.text, if_busy="interrupt" if draft.now else None)
         elif draft.now:
             self._promote_first()
@@ -179,9 +124,18 @@ class Chat(App[Exception]):
                         await asyncio.sleep(1)
                     else:
                         self._pending.pop(command_id, None)
-                        self._composer.insert(f"{text}\n" if self._composer.text else text, (0, 0))
-                        self._complain(refusal)
+                        self._hand_back(text, refusal)
         self._changed.set()
+
+    async def _respond(self, request: Request, answer: dict[str, Any], text: str) -> None:
+        try:
+            await self._server.command(self._chat_thread_id, "respond", request_id=request.request_id, **answer)
+        except (ThreadlineError, Unreachable) as error:
+            self._hand_back(text, error)
+
+    def _hand_back(self, text: str, error: Exception) -> None:
+        self._composer.insert(f"{text}\n" if self._composer.text else text, (0, 0))
+        self._complain(error)
 
     async def _command(self, kind: str, **fields: str | None) -> None:
         try:
@@ -242,13 +196,14 @@ class Chat(App[Exception]):
         for command_id in list(self._pending):
             if command_id in seen or self._accepted_at.get(command_id, snapshot.seq + 1) <= snapshot.seq:
                 del self._pending[command_id]
-        rows = [("held" if snapshot.queue_held else "queued", message.text) for message in queued]
+        rows = [prompt_for(request) for request in snapshot.requests]
+        rows += [("held" if snapshot.queue_held else "queued", message.text) for message in queued]
         rows += [("steering", message.text) for message in snapshot.steering]
         rows += [("sending", text) for text in self._pending.values()]
-        _fill(self._queue, [f"{state}: {' '.join(text[:500].split())}" for state, text in rows])
+        fill(self._queue, [f"{state}: {' '.join(text[:500].split())}" for state, text in rows])
 
 
-def _fill(widget: Static, lines: list[str]) -> None:
-    text = inert("\n".join(lines))
-    widget.update(text)
-    widget.display = bool(text)
+def _as_answer(request: Request, text: str) -> dict[str, Any] | None:
+    if request.kind == "question":
+        return {"value": text} if text else None
+    return {"approved": text.lower().startswith("y")} if text.lower() in ("y", "yes", "n", "no") else None

@@ -16,7 +16,7 @@ from threadline.cli.terminal import GrowingText, fail, flag, inert, note
 from threadline.client.connection import Connection, Unreachable, new_id, run_path, thread_path
 from threadline.core.answer import Answer
 from threadline.core.errors import ThreadlineError
-from threadline.core.events import RunFinished, event_from_json
+from threadline.core.events import RunFinished, RunWaiting, event_from_json
 
 _DEFAULT_URL = "http://127.0.0.1:8440"
 _Url = Annotated[str, flag("--url", "The server.")]
@@ -195,6 +195,8 @@ async def _print_run(server: Connection, run_id: str, as_json: bool) -> None:
     async for batch in server.events(run_path(run_id)):
         events = [event_from_json(event) for event in batch]
         last = events[-1]
+        if isinstance(last, RunWaiting) and last.kind in ("approval", "question") and not as_json:
+            note(f"\n[The run is waiting for a person ({last.kind}). `threadline chat --thread` can answer.]")
         if as_json:
             _print_json(*batch)
         else:
