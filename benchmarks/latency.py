@@ -17,9 +17,8 @@ WARM_UP = 20
 
 def report(name, seconds):
     cuts = statistics.quantiles([value * 1000 for value in seconds], n=100, method="inclusive")
-    print(
-        f"{name:44} median {cuts[49]:7.1f} ms   p99 {cuts[98]:7.1f} ms   max {max(seconds) * 1000:7.1f} ms   n={len(seconds)}"
-    )
+    figures = {"median": cuts[49], "p99": cuts[98], "max": max(seconds) * 1000}
+    print(f"{name:44}", *(f"{label} {ms:7.1f} ms  " for label, ms in figures.items()), f"n={len(seconds)}")
 
 
 async def to_first_token(api, thread, **fields):

@@ -67,14 +67,14 @@ async def test_nothing_is_acknowledged_or_shown_before_it_is_on_disk(tmp_path, m
     log = Log(store)
     assert (store._writer.pragma("journal_mode"), store._writer.pragma("synchronous")) == ("wal", 2)
     await append(log, "s", b"old")
-    reached, proceed, commit = asyncio.Event(), asyncio.Event(), store._commit
+    reached, proceed, commit = asyncio.Event(), asyncio.Event(), store._in_thread
 
-    async def held_commit():
+    async def held_commit(sql):
         reached.set()
         await proceed.wait()
-        await commit()
+        await commit(sql)
 
-    monkeypatch.setattr(store, "_commit", held_commit)
+    monkeypatch.setattr(store, "_in_thread", held_commit)
     with Reader(log.readers, "s") as live:
         await live.read()
         appending = append(log, "s", b"new")

@@ -4,15 +4,17 @@ import math
 import os
 import secrets
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+from threadline.core.durations import parse_retention
 from threadline.core.errors import StartupError
 from threadline.engine import Engine
 from threadline.engine.commands import Catalog
 from threadline.log.commits import Log
+from threadline.maintenance.housekeeping import housekeeping
 from threadline.runtime.agent import Agents
 from threadline.runtime.branches import tracking_branches
 from threadline.runtime.worker import Worker
@@ -32,6 +34,8 @@ class Settings:
     long_poll_seconds: float = 10.0
     lease_seconds: float = 10.0
     drain_seconds: float = 20.0
+    retention_seconds: float | None = None
+    cors_origins: Sequence[str] = ()
     worker: bool = True
 
     @classmethod
@@ -44,7 +48,7 @@ class Settings:
                     chosen[f"{name}_seconds"] = float(text)
                 except ValueError:
                     raise StartupError(f"{variable} must be a number of seconds. It is {text!r}.") from None
-        return cls(db=db, **chosen)
+        return cls(db=db, retention_seconds=parse_retention(os.environ.get("THREADLINE_RETENTION")), **chosen)
 
     def __post_init__(self) -> None:
         if not (
@@ -86,6 +90,9 @@ async def start_node(
             stack.enter_context(tracking_branches())
             worker = Worker(engine, agents, worker_id, settings.lease_seconds)
             stack.push_async_callback(worker.close, settings.drain_seconds)
-        node = Node(settings, engine, Api(engine, authenticate, settings.long_poll_seconds), worker)
+            await stack.enter_async_context(housekeeping(engine, settings.retention_seconds))
+        node = Node(
+            settings, engine, Api(engine, authenticate, settings.long_poll_seconds, settings.cors_origins), worker
+        )
         stack.enter_context(on_shutdown_signal(node.drain))
         yield node

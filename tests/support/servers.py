@@ -17,7 +17,7 @@ from threadline.node import Settings
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
-    **{name: value for name, value in os.environ.items() if not name.startswith(("THREADLINE_", "OPENAI_"))},
+    **{name: value for name, value in os.environ.items() if not name.startswith(("THREADLINE_", "OPENAI_", "PYTHON"))},
     "PYTHONPATH": str(ROOT),
 }
 

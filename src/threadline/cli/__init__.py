@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from threadline.cli import serve, talk
+from threadline.cli import database, serve, talk
 
 _cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -27,6 +27,8 @@ def _root(
 
 for _command in (serve.serve, serve.worker, talk.chat, talk.send, talk.tail, talk.threads, talk.runs, talk.cancel):
     _cli.command()(_command)
+for _database_command in (database.verify, database.backup, database.restore, database.export, database.migrate):
+    _cli.command(rich_help_panel="On the database")(_database_command)
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from threadline.agents.demo import demo
 from threadline.app import App
 from threadline.cli.loading import load_app
 from threadline.cli.terminal import fail, note
+from threadline.core.durations import parse_retention
 from threadline.core.errors import StartupError
 from threadline.node import Node, Settings
 from threadline.store import is_postgres
@@ -69,7 +70,8 @@ def run_worker(target: str, db: str | None, chosen: dict[str, Any]) -> None:
 def _prepare(app: App, db: str | None, chosen: dict[str, Any]) -> Settings:
     """Called after the app is imported, so that a log which it has set up is left alone."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    return Settings(db=app._database() if db is None else db, **chosen)
+    retention_seconds = parse_retention(chosen.pop("retention"))
+    return Settings(db=app._database() if db is None else db, retention_seconds=retention_seconds, **chosen)
 
 
 def _exit_soon() -> None:

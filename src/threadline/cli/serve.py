@@ -35,6 +35,9 @@ _Lease = Annotated[float, flag("--lease", "Seconds after which a silent worker's
 _Drain = Annotated[float, flag("--drain", "Seconds that steps in flight get to finish after SIGTERM.", min=0)]
 
 
+_Retention = Annotated[str | None, flag("--retention", "Remove events older than this, such as 30d. Messages stay.")]
+
+
 def serve(
     target: Annotated[
         str | None,
@@ -52,6 +55,10 @@ def serve(
     long_poll: Annotated[float, flag("--long-poll", "Seconds that a live read may be silent.", min=0.01)] = 10,
     lease: _Lease = 10,
     drain: _Drain = 20,
+    retention: _Retention = None,
+    cors_origin: Annotated[
+        list[str] | None, flag("--cors-origin", "Let pages from this origin in. Repeatable.")
+    ] = None,
     no_worker: Annotated[bool, flag("--no-worker", "Serve requests, and leave runs to other processes.")] = False,
     reload: Annotated[bool, flag("--reload", "Restart when a Python file in this folder changes.")] = False,
 ) -> None:
@@ -70,7 +77,14 @@ def serve(
             history_limit=model_history,
             stall_seconds=model_stall,
         )
-    settings = {"long_poll_seconds": long_poll, "lease_seconds": lease, "drain_seconds": drain, "worker": not no_worker}
+    settings: dict[str, Any] = {
+        "long_poll_seconds": long_poll,
+        "lease_seconds": lease,
+        "drain_seconds": drain,
+        "worker": not no_worker,
+        "retention": retention,
+        "cors_origins": cors_origin or (),
+    }
     options = ServeOptions(target=target, db=db, host=host, port=port, settings=settings, model=model_options)
     if reload:
         import watchfiles
@@ -85,8 +99,9 @@ def worker(
     db: _Db = None,
     lease: _Lease = 10,
     drain: _Drain = 20,
+    retention: _Retention = None,
 ) -> None:
     """Execute runs from a PostgreSQL database, and serve no requests."""
     from threadline.cli.process import run_worker
 
-    run_worker(target, db, {"lease_seconds": lease, "drain_seconds": drain})
+    run_worker(target, db, {"lease_seconds": lease, "drain_seconds": drain, "retention": retention})

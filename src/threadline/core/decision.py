@@ -10,7 +10,16 @@ from threadline.core.messages import Ending, Message
 from threadline.core.signals import CancelChild, ChildFinished, Signal, StartChild
 from threadline.core.thread import LiveRun, Request, RunRecord, Thread
 
-_CHANGES_RECORD = (e.Order, e.RunStarted, e.RunResumed, e.RunWaiting, e.RequestClosed, e.RunUsage, e.RunFinished)
+_CHANGES_RECORD = (
+    e.Order,
+    e.RunStarted,
+    e.RunResumed,
+    e.RunWaiting,
+    e.RequestClosed,
+    e.RunUsage,
+    e.StreamOpened,
+    e.RunFinished,
+)
 
 # What a model is told in place of a result, so that every tool call in a history has one.
 NO_RESULT: dict[e.ToolEnding, str] = {

@@ -10,11 +10,13 @@ STATUS_BY_CODE = {
     "malformed_json": 400,
     "unknown_agent": 400,
     "unauthenticated": 401,
+    "producer_fenced": 403,
     "command_not_found": 404,
     "message_not_found": 404,
     "request_not_found": 404,
     "route_not_found": 404,
     "run_not_found": 404,
+    "stream_not_found": 404,
     "thread_not_found": 404,
     "method_not_allowed": 405,
     "already_answered": 409,
@@ -24,13 +26,19 @@ STATUS_BY_CODE = {
     "command_id_reused": 409,
     "log_replaced": 409,
     "message_id_reused": 409,
+    "out_of_sequence": 409,
     "queue_full": 409,
     "run_cancelled": 409,
+    "stream_closed": 409,
+    "stream_mismatch": 409,
     "thread_busy": 409,
+    "events_expired": 410,
+    "stream_deleted": 410,
     "thread_deleted": 410,
     "too_large": 413,
     # A 5xx would make stock clients retry, and damage does not heal.
     "stream_damaged": 422,
+    "overloaded": 429,
     "internal_error": 500,
     "not_started": 503,
     "shutting_down": 503,
@@ -108,6 +116,10 @@ def thread_deleted(thread_id: str) -> ThreadlineError:
     return ThreadlineError(
         "thread_deleted", f"Thread {thread_id!r} was deleted. Ids are never reused, so choose a new one."
     )
+
+
+def stream_not_found() -> ThreadlineError:
+    return ThreadlineError("stream_not_found", "There is no such stream. A PUT creates it.")
 
 
 def run_not_found(run_id: str) -> ThreadlineError:

@@ -115,6 +115,10 @@ class RunSpawned(Event, tag="run.spawned", kw_only=True):
     background: bool
 
 
+class StreamOpened(Event, tag="stream.opened", kw_only=True):
+    name: str
+
+
 class StepStarted(Event, tag="step.started", kw_only=True):
     """With a `part_id`, this is a tool's recorded intent: from here on, it may have acted."""
 
@@ -210,6 +214,7 @@ _Known = (
     | RequestClaimed
     | RequestClosed
     | RunSpawned
+    | StreamOpened
     | StepStarted
     | StepFinished
     | RunUsage

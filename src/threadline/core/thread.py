@@ -41,6 +41,7 @@ class RunRecord(Struct, kw_only=True):
     result: Any = None
     error: e.RunError | None = None
     usage: e.Usage | None = None
+    streams: list[str] = []
     created_at: datetime | None = None
     started_at: datetime | None = None
     finished_at: datetime | None = None
@@ -201,6 +202,8 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
                 return self._settle(inputs)
             case e.RunResumed():
                 record.attempt = event.attempt
+            case e.StreamOpened():
+                record.streams.append(event.name)
             case e.RunUsage():
                 total = record.usage or {}
                 record.usage = total | {name: total.get(name, 0) + n for name, n in event.usage.items()}

@@ -6,6 +6,7 @@ from threadline.engine.commands import Catalog, Commands
 from threadline.engine.following import Following
 from threadline.engine.reads import Reads
 from threadline.engine.relay import Relay
+from threadline.engine.streams import Streams
 from threadline.log.commits import Log
 
 
@@ -18,3 +19,4 @@ class Engine:
         self.relay = Relay(self.commits, self.commands)
         self.reads = Reads(log.store)
         self.following = Following(log.readers)
+        self.streams = Streams(self.commits, self.following)

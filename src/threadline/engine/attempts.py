@@ -15,13 +15,14 @@ from threadline.core.schedule import OnCrash, Schedule
 from threadline.core.steps import Step
 from threadline.core.thread import LiveRun
 from threadline.engine.change import ThreadChange, ThreadCommits
+from threadline.engine.run_streams import StreamWrite, write_for_run
 from threadline.engine.state import log_name, pen_of
-from threadline.log.commits import Change
+from threadline.log.change import Change
 from threadline.store import journal, messages, schedules
 
 # A rule to apply under the thread's lock, in its place among an attempt's events.
 Action = Callable[[Schedule, Decision], None]
-Item = e.Event | Step | Action
+Item = e.Event | Step | StreamWrite | Action
 
 
 class Claim(Struct):
@@ -146,6 +147,10 @@ class Attempts:
                 steps.append(item)
                 if item.done:
                     locked.row.schedule.crashes = 0
+            elif isinstance(item, StreamWrite):
+                if error := await write_for_run(locked, item):
+                    locked.row.schedule.abort(locked.decision, "failed", error)
+                    break
             else:
                 item(locked.row.schedule, locked.decision)
         if locked.thread.active is run:  # A run that has ended needs no journal.

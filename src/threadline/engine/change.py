@@ -11,9 +11,10 @@ from threadline.core.decision import Decision
 from threadline.core.events import RequestClosed, encode_events
 from threadline.core.schedule import Schedule
 from threadline.core.thread import Thread
-from threadline.engine.state import Pen, fold_answer, load_row, log_name, pen_of
-from threadline.log.commits import Change, Log
-from threadline.store import journal, messages, runs, signals, threads
+from threadline.engine.state import Pen, fold_answer, load_row, log_name, pen_of, run_stream_name
+from threadline.log.change import Change
+from threadline.log.commits import Log
+from threadline.store import journal, messages, runs, signals, threads, writable
 from threadline.store.threads import ThreadRow
 
 _T = TypeVar("_T")
@@ -48,13 +49,18 @@ class ThreadChange:
         answer.apply(self.decision.events)
         return answer
 
+    async def run_stream(self, run_id: str, name: str) -> Change:
+        return await self.change.companion(run_stream_name(self.thread.id, run_id, name))
+
     async def save(self) -> None:
         change, row, thread, decision = (self.change, self.row, self.thread, self.decision)
         row.schedule = row.schedule.follow(decision)
         if thread.deleted:
             # The last events stay, for live readers on any process. They hold nothing that a user wrote.
-            change.discard_history()
+            change.discard_through(change.touch().tail)
             threads.erase(change.writes, thread.id)
+            for name in await writable.list_names(self.transaction, thread.id):
+                (await change.companion(name)).remove()
         else:
             await self._save_derived()
         for signal in decision.signals:
@@ -79,6 +85,9 @@ class ThreadChange:
         for event in self.decision.events:
             if type(event) is RequestClosed:
                 journal.insert_closing(writes, self.thread.id, event)
+        for run in self.decision.changed_runs.values():
+            for name in run.streams if run.finished_at else ():
+                (await self.run_stream(run.id, name)).close()
         runs.save(writes, self.row.owner, list(self.decision.changed_runs.values()))
 
     def _tell_listeners(self) -> None:

@@ -13,7 +13,7 @@ from threadline.core.errors import ThreadlineError, thread_deleted
 from threadline.core.thread import RunRecord
 from threadline.engine.state import log_name, open_run, open_thread
 from threadline.log.commits import shutting_down
-from threadline.log.pages import Expired, Page, offset_at, read_page, split
+from threadline.log.pages import Page, offset_at, read_page, split
 from threadline.log.readers import Reader, Readers
 from threadline.store import Transaction, signals
 from threadline.store.streams import Offset, Stream
@@ -39,11 +39,11 @@ class ThreadReader(Reader):
         super().__init__(readers, log_name(thread_id))
         self._thread_id = thread_id
 
-    async def read(self) -> Page:
-        try:
-            return await super().read()
-        except Expired:
-            raise thread_deleted(self._thread_id) from None
+    async def _check(self, transaction: Transaction, stream: Stream | None) -> Stream:
+        """Only a delete closes a thread's log. A reader at its tail is still given the last events."""
+        if stream and stream.closed and self.offset < stream.earliest:
+            raise thread_deleted(self._thread_id)
+        return await super()._check(transaction, stream)
 
 
 class RunReader(ThreadReader):
@@ -67,7 +67,8 @@ class RunReader(ThreadReader):
         if ours and ours[-1].type == "run.finished":
             self._last_seq = ours[-1].seq
         if self._last_seq is not None and self._last_seq <= page.stop.position:
-            _, self.offset, _ = split(page.data, page.start, max(self._last_seq, page.start.position))
+            if self._last_seq < page.stop.position:
+                _, self.offset, _ = split(page.data, page.start, max(self._last_seq, page.start.position))
             page.stop, page.up_to_date, page.closed = self.offset, True, True
         if len(ours) == len(headings):
             return page.data
@@ -86,10 +87,12 @@ class Following:
                 _, stream = await open_thread(transaction, thread_id, user)
                 if isinstance(start, Offset):
                     return start
-                return await offset_at(transaction, stream, _position(start, stream.tail.position))
+                return await offset_at(
+                    transaction, stream, position_of(start, stream.earliest.position, stream.tail.position)
+                )
 
         with ThreadReader(self._readers, thread_id) as reader:
-            reader.offset = await self.once_created(thread_id, wait, locate)
+            reader.offset = await self.once_created(log_name(thread_id), wait, locate)
             yield reader
 
     @asynccontextmanager
@@ -114,15 +117,15 @@ class Following:
         async with self._readers.store.read() as transaction:
             if await signals.is_starting(transaction, run_id):
                 wait = max(wait, _CHILD_START_SECONDS)
-        return await self.once_created(thread_of_run(run_id), wait, look)
+        return await self.once_created(log_name(thread_of_run(run_id)), wait, look)
 
-    async def once_created(self, thread_id: str, wait: float, look: Callable[[], Awaitable[_T]]) -> _T:
-        """The result of `look`, which is tried again as the thread changes while it finds nothing."""
+    async def once_created(self, name: str, wait: float, look: Callable[[], Awaitable[_T]]) -> _T:
+        """The result of `look`, which is tried again as the named stream changes while it finds nothing."""
         if not wait:
             return await look()
         loop = asyncio.get_running_loop()
         deadline = loop.time() + wait
-        with Reader(self._readers, log_name(thread_id)) as watcher:
+        with Reader(self._readers, name) as watcher:
             while True:
                 try:
                     return await look()
@@ -134,12 +137,12 @@ class Following:
                 await watcher.wait_until(deadline)
 
 
-def _position(start: Literal["now"] | int, tail: int) -> int:
+def position_of(start: Literal["now"] | int, earliest: int, tail: int) -> int:
     if start == "now":
         return tail
     if start > tail + 1:
         raise ThreadlineError("invalid_parameter", f"from_seq is {start}, but the log ends at event {tail}.")
-    return max(0, start - 1 if start >= 0 else tail + start)
+    return max(0, start - 1) if start >= 0 else max(earliest, tail + start)
 
 
 async def _offset_in_run(transaction: Transaction, stream: Stream, run: RunRecord, start: Start) -> Offset:
@@ -151,7 +154,7 @@ async def _offset_in_run(transaction: Transaction, stream: Stream, run: RunRecor
     elif start < 0:
         position = await _count_back(transaction, stream, run, last, -start)
     else:
-        position = _position(min(start, last + 1) if run.last_seq else start, last)
+        position = position_of(min(start, last + 1) if run.last_seq else start, first, last)
     return await offset_at(transaction, stream, max(first, position))
 
 

@@ -10,7 +10,7 @@ from threadline.core.signals import CancelChild, ChildFinished, StartChild
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.engine.commands import Commands
 from threadline.engine.state import log_name
-from threadline.log.commits import Change
+from threadline.log.change import Change
 from threadline.store import messages, signals
 from threadline.store.signals import Pending
 

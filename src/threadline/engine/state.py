@@ -35,9 +35,23 @@ def log_name(thread_id: str) -> str:
     return f"thread/{thread_id}"
 
 
+def thread_of_log(name: str) -> str | None:
+    """None for a stream that is not a thread's log."""
+    kind, _, thread_id = name.partition("/")
+    return thread_id if kind == "thread" and "/" not in thread_id else None
+
+
+def run_stream_name(thread_id: str, run_id: str, name: str) -> str:
+    """It lies beneath the thread's log, and so shares that lock."""
+    return f"{log_name(thread_id)}/{run_id}/{name}"
+
+
 async def load_row(transaction: Transaction, thread_id: str, stream: Stream | None) -> ThreadRow | None:
-    if stream is None or (row := await threads.load(transaction, thread_id)) is None:
+    row = await threads.load(transaction, thread_id)
+    if row is None and stream is None:
         return None
+    if row is None or stream is None:  # Taking it for a new thread would write over what is left.
+        raise threads.damaged(thread_id, "state" if stream else "log")
     row.thread.seq = stream.tail.position
     if row.thread.active:
         row.thread.active.run_seq = pen_of(stream).run_seq
@@ -53,8 +67,7 @@ def check_access(row: ThreadRow, user: str | None) -> None:
 
 
 async def load_thread(transaction: Transaction, thread_id: str) -> tuple[ThreadRow, Stream]:
-    name = log_name(thread_id)
-    stream = (await streams.load(transaction, [name])).get(name)
+    stream = await streams.load_one(transaction, log_name(thread_id))
     row = await load_row(transaction, thread_id, stream)
     if stream is None or row is None:
         raise thread_not_found(thread_id)

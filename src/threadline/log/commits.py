@@ -9,17 +9,15 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
-import secrets
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
 from threadline.core.errors import ThreadlineError
-from threadline.log.pages import advance
+from threadline.log.change import Change, lock_of
 from threadline.log.readers import Readers
-from threadline.store import Store, Transaction, Writes, streams
+from threadline.store import Store, streams
 from threadline.store.base import LockHeld, Row, storage_unavailable
-from threadline.store.streams import Block, Stream
 
 _T = TypeVar("_T")
 _MAX_CHANGES_PER_COMMIT = 256
@@ -27,49 +25,9 @@ _MAX_CONTENDED_COMMITS = 3
 _MAX_LOCK_WAITS = 40
 
 
-class Change:
-    """One stream's share of a commit. It reads at once, and its writes are kept only if it ends without error."""
-
-    def __init__(self, transaction: Transaction, now: float, name: str, stream: Stream | None) -> None:
-        self.transaction = transaction
-        self.now = now
-        self.name = name
-        self.stream = stream
-        self.writes: Writes = []
-        self.block: Block | None = None
-        self.after_commit: Callable[[], None] | None = None
-        self._is_new = stream is None
-        self._touched = False
-
-    def touch(self) -> Stream:
-        """The stream, which is created if need be and will be saved."""
-        self._touched = True
-        if self.stream is None:
-            # Ordered by time, so that the streams now being written share pages of the tables.
-            self.stream = Stream(id=int(self.now * 1000) << 21 | secrets.randbits(21), name=self.name)
-        return self.stream
-
-    def append(self, data: bytes, count: int) -> None:
-        stream = self.touch()
-        assert self.block is None
-        assert not stream.closed
-        self.block = Block(stream.tail, advance(stream.tail, data, count), data)
-        stream.tail = self.block.stop
-        streams.insert_block(self.writes, stream, self.block)
-
-    def discard_history(self) -> None:
-        stream = self.touch()
-        stream.earliest = stream.tail
-        streams.delete_blocks(self.writes, stream, stream.tail.position)
-
-    def all_writes(self) -> Writes:
-        if self.stream and self._touched:
-            (streams.insert if self._is_new else streams.update)(self.writes, self.stream)
-        return self.writes
-
-
 class _Job(NamedTuple):
     name: str
+    lock: str
     work: Callable[[Change], Awaitable[Any]]
     outcome: asyncio.Future[Any]
 
@@ -91,8 +49,8 @@ class Log:
         """
         if self._closed:
             raise shutting_down()
-        job = _Job(name, work, asyncio.get_running_loop().create_future())
-        self._waiting.setdefault(name, deque()).append(job)
+        job = _Job(name, lock_of(name), work, asyncio.get_running_loop().create_future())
+        self._waiting.setdefault(job.lock, deque()).append(job)
         self._start_committer()
         return job.outcome
 
@@ -127,7 +85,7 @@ class Log:
     async def _commit_or_isolate(self, jobs: list[_Job]) -> None:
         try:
             for job in await self._commit(jobs, wait=False):
-                self._contended[job.name] = asyncio.create_task(self._commit_contended(job))
+                self._contended[job.lock] = asyncio.create_task(self._commit_contended(job))
         except Exception as error:
             if len(jobs) > 1 and not isinstance(error, ThreadlineError):
                 for job in jobs:  # One stream's fault must not fail the others.
@@ -148,7 +106,7 @@ class Log:
         except Exception as error:
             self._fail(job, error)
         finally:
-            del self._contended[job.name]
+            del self._contended[job.lock]
             self._start_committer()
 
     def _fail(self, job: _Job, error: Exception) -> None:
@@ -160,10 +118,11 @@ class Log:
         results: list[tuple[_Job, Change | None, Any]] = []
         rows_by_sql: dict[str, list[Row]] = defaultdict(list)
         async with self.store.write() as transaction:
-            locked = await transaction.lock([job.name for job in jobs], wait=wait)
+            locked = await transaction.lock([job.lock for job in jobs], wait=wait)
             now = await transaction.now()
-            found = await streams.load(transaction, list(locked))
-            for job in (job for job in jobs if job.name in locked):
+            ours = [job for job in jobs if job.lock in locked]
+            found = await streams.load(transaction, [job.name for job in ours])
+            for job in ours:
                 change = Change(transaction, now, job.name, found.get(job.name))
                 try:
                     results.append((job, change, await job.work(change)))
@@ -181,12 +140,14 @@ class Log:
                     job.outcome.set_result(result)
             else:
                 _settle(job, result)
-        return [job for job in jobs if job.name not in locked]
+        return [job for job in jobs if job.lock not in locked]
 
     def _announce(self, change: Change) -> None:
-        if change.stream and change.block:
-            self.readers.publish(change.name, change.block, change.stream.closed)
-            self.store.hint(change.name)
+        for each in (change, *change.companions.values()):
+            if each.stream and (each.blocks or each.is_news):
+                block = each.blocks[0] if len(each.blocks) == 1 else None
+                self.readers.publish(each.name, block, each.stream.closed)
+                self.store.hint(each.name)
         if change.after_commit:
             change.after_commit()
 

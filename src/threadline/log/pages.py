@@ -12,26 +12,20 @@ from msgspec import Struct
 
 from threadline.core.errors import ThreadlineError
 from threadline.store import Transaction, streams
+from threadline.store.base import Corrupt
 from threadline.store.streams import Block, Offset, Stream
 
 PAGE_BYTES = 1024 * 1024
 
 
 class Page(Struct, gc=False):
-    """Consecutive records, one to a line, and where they leave the reader."""
+    """Consecutive records, and where they leave the reader."""
 
     data: bytes
     start: Offset
     stop: Offset
     up_to_date: bool
     closed: bool  # Nothing will ever follow `stop`.
-
-
-class Expired(Exception):
-    """The position lies before the earliest that the stream still holds."""
-
-    def __init__(self, earliest: Offset) -> None:
-        self.earliest = earliest
 
 
 def parse_offset(text: str) -> Offset:
@@ -46,28 +40,31 @@ def advance(offset: Offset, data: bytes, count: int) -> Offset:
     return Offset(offset.position + count, zlib.crc32(data, offset.crc))
 
 
-def split(data: bytes, start: Offset, position: int) -> tuple[bytes, Offset, bytes]:
+def count_of(data: bytes, is_binary: bool) -> int:
+    return len(data) if is_binary else data.count(b"\n")
+
+
+def split(data: bytes, start: Offset, position: int, is_binary: bool = False) -> tuple[bytes, Offset, bytes]:
     """Cuts records that begin at `start` in two, and gives the offset between the halves."""
     count = position - start.position
-    rest = data.split(b"\n", count)[-1]
+    rest = data[count:] if is_binary else data.split(b"\n", count)[-1]
     head = data[: len(data) - len(rest)]
     return head, advance(start, head, count), rest
 
 
-async def read_page(transaction: Transaction, stream: Stream, offset: Offset) -> Page:
+async def read_page(transaction: Transaction, stream: Stream, offset: Offset, max_bytes: int = PAGE_BYTES) -> Page:
     """What follows `offset`. Sound data ahead of damage is returned, and the next read names the damage."""
     if offset.position > stream.tail.position:
         raise _log_replaced()
-    start, stop, data = await _read(transaction, stream, offset.position, PAGE_BYTES)
-    if start != offset:
+    block = await read_from(transaction, stream, offset.position, max_bytes)
+    if block.start != offset:
         raise _log_replaced()
-    up_to_date = stop == stream.tail
-    return Page(data, start, stop, up_to_date, closed=up_to_date and stream.closed)
+    up_to_date = block.stop == stream.tail
+    return Page(block.data, offset, block.stop, up_to_date, closed=up_to_date and stream.closed)
 
 
 async def offset_at(transaction: Transaction, stream: Stream, position: int) -> Offset:
-    start, _, _ = await _read(transaction, stream, position, max_bytes=1)
-    return start
+    return (await read_from(transaction, stream, position, max_bytes=1)).start
 
 
 async def read_what_remains(transaction: Transaction, stream: Stream, position: int) -> tuple[bytes, int]:
@@ -76,43 +73,63 @@ async def read_what_remains(transaction: Transaction, stream: Stream, position: 
     This is for the server's own folds: a run whose log is damaged must still be able to end.
     """
     try:
-        _, stop, data = await _read(transaction, stream, position, PAGE_BYTES)
+        block = await read_from(transaction, stream, position, PAGE_BYTES)
     except ThreadlineError as error:
         if error.code != "stream_damaged":
             raise
         return b"", error.fields["last_seq"]
-    return data, stop.position
+    return block.data, block.stop.position
 
 
-async def _read(
-    transaction: Transaction, stream: Stream, position: int, max_bytes: int
-) -> tuple[Offset, Offset, bytes]:
+async def read_from(transaction: Transaction, stream: Stream, position: int, max_bytes: int) -> Block:
+    """Checked records from `position` to the end of some block, which may lie a block beyond `max_bytes`."""
     if position < stream.earliest.position:
-        raise Expired(stream.earliest)
+        raise _expired(stream.earliest)
     if position == stream.tail.position:
-        return stream.tail, stream.tail, b""
-    rows = await streams.load_blocks(transaction, stream, position, max_bytes)
+        return Block(stream.tail, stream.tail, b"")
+    try:
+        rows = await streams.load_blocks(transaction, stream, position, max_bytes)
+    except Corrupt:
+        rows = []
     if not rows:
         raise _damaged(position, stream.tail)
-    first = Block(Offset(*rows[0][:2]), Offset(*rows[0][2:4]), rows[0][4])
-    if first.start.position > position:
-        raise _damaged(position, first.start)
+    first_start, first_stop = Offset(*rows[0][:2]), Offset(*rows[0][2:4])
+    if first_start.position > position:
+        raise _damaged(position, first_start)
 
     sound = []
-    reached, crc = first.start
-    for start, start_crc, stop, stop_crc, data in rows:
-        if start != reached or start_crc != crc or not _matches(data, stop - start, crc, stop_crc):
+    reached, crc = first_start
+    for start, start_crc, stop, stop_crc, compressed, stored in rows:
+        data = _unpack(stored, compressed)
+        if (start, start_crc, stop - start) != (reached, crc, count_of(data, stream.is_binary)):
+            break
+        if zlib.crc32(data, crc) != stop_crc:
             break
         sound.append(data)
         reached, crc = stop, stop_crc
     if not sound:
-        raise _damaged(position, first.stop)
-    _, offset, sound[0] = split(sound[0], first.start, position)
-    return offset, Offset(reached, crc), b"".join(sound)
+        raise _damaged(position, first_stop)
+    _, offset, sound[0] = split(sound[0], first_start, position, stream.is_binary)
+    return Block(offset, Offset(reached, crc), b"".join(sound))
 
 
-def _matches(data: object, count: int, start_crc: int, stop_crc: int) -> bool:
-    return isinstance(data, bytes) and zlib.crc32(data, start_crc) == stop_crc and data.count(b"\n") == count
+def _unpack(stored: object, compressed: int) -> bytes:
+    """Nothing, for what cannot be read. No block is empty, so that fails its checks."""
+    if not isinstance(stored, bytes):
+        return b""
+    try:
+        return zlib.decompress(stored) if compressed else stored
+    except zlib.error:
+        return b""
+
+
+def _expired(earliest: Offset) -> ThreadlineError:
+    return ThreadlineError(
+        "events_expired",
+        f"Events up to {earliest.position} have expired. Take a snapshot, or read on from offset {earliest}.",
+        earliest_seq=earliest.position + 1,
+        next_offset=str(earliest),
+    )
 
 
 def _damaged(position: int, resume: Offset) -> ThreadlineError:

@@ -6,12 +6,14 @@ from collections import defaultdict
 from types import TracebackType
 from typing import Self
 
-from threadline.core.errors import ThreadlineError
+from threadline.core.errors import ThreadlineError, stream_not_found
 from threadline.log.pages import PAGE_BYTES, Page, read_page
-from threadline.store import Store, streams
-from threadline.store.streams import START, Block, Offset
+from threadline.store import Store, Transaction, streams
+from threadline.store.streams import START, Block, Offset, Stream
 
 _logger = logging.getLogger("threadline")
+# What one slow reader can keep in memory, in its inbox and again in its response.
+LIVE_BYTES = 64 * 1024
 
 
 class Readers:
@@ -54,13 +56,15 @@ class Readers:
                 continue
             try:
                 async with self.store.read() as transaction:
-                    found = await streams.load(transaction, list(self.by_name))
+                    names = list(self.by_name)
+                    found = await streams.load(transaction, names)
             except Exception:
                 _logger.debug("Could not poll for new events. Readers keep waiting.", exc_info=True)
                 continue
-            for name, stream in found.items():
+            for name in names:
+                stream = found.get(name)
                 for reader in self.by_name.get(name, ()):
-                    if reader.offset != stream.tail or stream.closed:
+                    if reader.has_read if stream is None else reader.offset != stream.tail or stream.closed:
                         reader.deliver(None, closed=False)
 
 
@@ -72,8 +76,11 @@ class Reader:
 
     def __init__(self, readers: Readers, name: str) -> None:
         self.offset: Offset = START
+        self.page_bytes = PAGE_BYTES
+        self.content_type = "application/json"
         self._readers = readers
         self._name = name
+        self.has_read = False
         self._inbox: list[Block] = []
         self._inbox_bytes = 0
         self._closed = False
@@ -99,7 +106,7 @@ class Reader:
         """Whatever follows the cursor now, which may be nothing."""
         self._woken = False
         page = self._take_inbox() or await self._read_store()
-        self.offset = page.stop
+        self.offset, self.has_read = page.stop, True
         return page
 
     async def wait(self) -> None:
@@ -123,13 +130,19 @@ class Reader:
             self._waiter.set_result(None)
 
     def deliver(self, block: Block | None, closed: bool) -> None:
-        if block is None or self._inbox_bytes > PAGE_BYTES:
+        if block is None or self._inbox_bytes > LIVE_BYTES:
             self._inbox, self._inbox_bytes, self._behind = [], 0, True
         else:
             self._inbox.append(block)
             self._inbox_bytes += len(block.data)
             self._closed = closed
         self.wake()
+
+    async def _check(self, transaction: Transaction, stream: Stream | None) -> Stream:
+        """Raises if the stream is no longer there to be read."""
+        if stream is None:
+            raise stream_not_found()
+        return stream
 
     def _take_inbox(self) -> Page | None:
         blocks, self._inbox, self._inbox_bytes = self._inbox, [], 0
@@ -148,8 +161,8 @@ class Reader:
         self._behind = False  # Before the read, so that a commit during it is not forgotten.
         try:
             async with self._readers.store.read() as transaction:
-                stream = (await streams.load(transaction, [self._name]))[self._name]
-                page = await read_page(transaction, stream, self.offset)
+                stream = await self._check(transaction, await streams.load_one(transaction, self._name))
+                page = await read_page(transaction, stream, self.offset, self.page_bytes)
         except ThreadlineError:
             self._behind = True
             raise

@@ -6,9 +6,11 @@ from typing import NoReturn
 
 from threadline.core.events import PartDelta
 from threadline.engine.attempts import Batch, Item
+from threadline.engine.run_streams import StreamWrite
 
 _MAX_ITEMS = 256
 _MAX_SIZE = 256 * 1024
+_MESSAGE_OVERHEAD = 256
 
 
 class Buffer:
@@ -32,9 +34,18 @@ class Buffer:
     def is_settled(self) -> bool:
         return not self._items and self._committed == self._taken
 
-    def add(self, item: Item) -> None:
+    def add(self, item: Item, size: int = 0) -> None:
         self._only_deltas = False
-        self._append(item, 0)
+        self._append(item, size)
+
+    def add_message(self, name: str, line: bytes) -> None:
+        """Consecutive messages for one stream travel as one item."""
+        last = self._items[-1] if self._items else None
+        if isinstance(last, StreamWrite) and last.name == name and not self.closed:
+            last.lines.append(line)
+        else:
+            self.add(StreamWrite(name, [line]))
+        self._size += len(line) + _MESSAGE_OVERHEAD
 
     def add_delta(self, delta: PartDelta) -> None:
         self._append(delta, len(delta.delta))

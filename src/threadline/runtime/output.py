@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from threadline.core import events as e
 from threadline.core.limits import MIB, as_text, through_json
 from threadline.runtime.branches import Scope
@@ -52,7 +54,8 @@ class Output:
         self._journal.end_part(scope)
         part_id = self._journal.new_id("p")
         scope.parts.append(part_id)
-        self._buffer.add(e.PartStarted(run_id=self._run_id, part_id=part_id, kind=kind, **fields))
+        size = len(msgspec.json.encode(fields)) if fields else 0
+        self._buffer.add(e.PartStarted(run_id=self._run_id, part_id=part_id, kind=kind, **fields), size)
         return part_id
 
     def _match_text(self, scope: Scope, kind: str, text: str) -> str:

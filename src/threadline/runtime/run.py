@@ -19,6 +19,7 @@ from threadline.runtime.output import Output
 from threadline.runtime.retries import persistently
 from threadline.runtime.steering import Steering
 from threadline.runtime.steps import Checkpoint, Steps
+from threadline.runtime.streams import RunStream
 from threadline.runtime.tools import Tool
 from threadline.runtime.waits import Waits
 
@@ -90,6 +91,10 @@ class Run:
     async def steering(self) -> list[Message]:
         """The messages sent with `if_busy="steer"` since the last call. Any left unread become the next run."""
         return await self._steering.read()
+
+    def stream(self, name: str) -> RunStream:
+        """Opens a named stream of JSON messages beside the answer. It is closed when the run ends."""
+        return RunStream(self._journal, name)
 
     async def step(
         self,

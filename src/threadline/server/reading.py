@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
+from datetime import UTC, datetime
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -13,9 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from threadline.core.errors import ThreadlineError
 from threadline.engine.following import Start
+from threadline.engine.streams import StreamReader
 from threadline.log.pages import Page, parse_offset
-from threadline.log.readers import Reader
-from threadline.server import requests
+from threadline.log.readers import LIVE_BYTES, Reader
+from threadline.server import framing, requests
 from threadline.server.responses import PRIVATE
 from threadline.store.streams import START
 
@@ -51,6 +53,8 @@ class StreamResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             async with requests.while_connected(self._request), self._open_reader(self._start, self._wait) as reader:
+                if self._live == "sse":
+                    reader.page_bytes = LIVE_BYTES
                 page = await reader.read()
                 response = await self._single_response(reader, page)
                 if response is None:
@@ -60,18 +64,18 @@ class StreamResponse(Response):
 
     async def _single_response(self, reader: Reader, page: Page) -> Response | None:
         if self._request.method == "HEAD":
-            response = Response(headers=_headers(page), media_type="application/json")
+            response = Response(headers=_headers(page) | _describe(reader))
             del response.headers["content-length"]
             return response
         if self._live is None:
-            return self._catch_up(page)
+            return self._catch_up(reader, page)
         if self._live == "long-poll":
             return await self._long_poll(reader, page)
         if page.closed and not page.data and self._last_event_id:
             return Response(status_code=204, headers=_headers(page))  # Only this stops an EventSource.
         return None
 
-    def _catch_up(self, page: Page) -> Response:
+    def _catch_up(self, reader: Reader, page: Page) -> Response:
         headers = _headers(page)
         if self._start != "now":
             headers["etag"] = f'"{page.start}:{page.stop}{":closed" if page.closed else ""}"'
@@ -79,7 +83,7 @@ class StreamResponse(Response):
                 return Response(status_code=304, headers=headers)
         if self._live and not page.closed:
             headers["stream-cursor"] = self._cursor
-        return Response(_as_array(page.data), headers=headers, media_type="application/json")
+        return Response(framing.body(page.data, reader.content_type), headers=headers | _describe(reader))
 
     async def _long_poll(self, reader: Reader, page: Page) -> Response:
         loop = asyncio.get_running_loop()
@@ -88,30 +92,33 @@ class StreamResponse(Response):
             await reader.wait_until(deadline)
             page = await reader.read()
         if page.data:
-            return self._catch_up(page)
+            return self._catch_up(reader, page)
         return Response(status_code=204, headers=_headers(page) | {"stream-cursor": self._cursor})
 
     async def _stream_events(self, reader: Reader, page: Page, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
+        encoding = [(b"stream-sse-data-encoding", b"base64")] if framing.is_base64(reader.content_type) else []
+        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS + encoding})
         heartbeat = _Heartbeat(reader, self._quiet_seconds)
-        frames = self._frames(page)
+        frames = self._frames(reader, page)
         try:
             while not (page.closed or reader.released):
                 if frames:
                     await send({"type": "http.response.body", "body": frames, "more_body": True})
-                told_up_to_date = page.up_to_date
+                told_up_to_date, frames, page.data = page.up_to_date, b"", b""  # An idle reader holds no data.
                 await (reader.wait() if page.up_to_date else asyncio.sleep(0))
                 page = await _read_through_outage(reader)
                 is_news = page.data or page.closed or not told_up_to_date
-                frames = self._frames(page) if is_news else heartbeat.take()
+                frames = self._frames(reader, page) if is_news else heartbeat.take()
         except ThreadlineError as error:
             frames = b"event: error\ndata:%b\n\n" % msgspec.json.encode(error.to_problem())
         finally:
             heartbeat.stop()
         await send({"type": "http.response.body", "body": frames})
 
-    def _frames(self, page: Page) -> bytes:
+    def _frames(self, reader: Reader, page: Page) -> bytes:
         """Data and its control frame leave in one write: a stock client repeats a batch if it is cut between them."""
+        if reader.content_type.startswith("text/") and framing.hold_back_partial_character(page):
+            reader.offset = page.stop
         offset = str(page.stop).encode()
         state = b'"streamClosed":true' if page.closed else b'"streamCursor":"%b"' % self._cursor.encode()
         if page.up_to_date:
@@ -119,7 +126,11 @@ class StreamResponse(Response):
         control = b'event: control\ndata:{"streamNextOffset":"%b",%b}\nid: %b\n\n' % (offset, state, offset)
         if not page.data:
             return control
-        return b"event: data\ndata:%b\nid: %b\n\n%b" % (_as_array(page.data), offset, control)
+        return b"event: data\ndata:%b\nid: %b\n\n%b" % (
+            framing.sse_data(page.data, reader.content_type),
+            offset,
+            control,
+        )
 
 
 class _Heartbeat:
@@ -174,8 +185,13 @@ def _headers(page: Page) -> dict[str, str]:
     return headers
 
 
-def _as_array(lines: bytes) -> bytes:
-    return b"[%b]" % lines[:-1].replace(b"\n", b",")
+def _describe(reader: Reader) -> dict[str, str]:
+    headers = {"content-type": reader.content_type}
+    if isinstance(reader, StreamReader) and reader.settings.ttl_seconds is not None:
+        headers["stream-ttl"] = str(reader.settings.ttl_seconds)
+    elif isinstance(reader, StreamReader) and reader.settings.expires_at is not None:
+        headers["stream-expires-at"] = datetime.fromtimestamp(reader.settings.expires_at, UTC).isoformat()
+    return headers
 
 
 def _next_cursor(given: str | None) -> str:

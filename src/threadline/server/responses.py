@@ -10,7 +10,22 @@ from starlette.responses import Response
 from threadline.core.errors import ThreadlineError
 
 # Conversations are private, and their text must never be taken for a page.
-PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+PRIVATE = {
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+    "cross-origin-resource-policy": "same-origin",
+    "content-security-policy": "sandbox",
+}
+
+
+# Stock Durable Streams clients read these from the headers, and never from the body.
+_HEADER_BY_FIELD = {
+    "closed": "stream-closed",
+    "tail_offset": "stream-next-offset",
+    "epoch": "producer-epoch",
+    "expected_seq": "producer-expected-seq",
+    "received_seq": "producer-received-seq",
+}
 
 
 def json_response(value: Any) -> Response:
@@ -18,7 +33,10 @@ def json_response(value: Any) -> Response:
 
 
 def problem_response(error: ThreadlineError, headers: dict[str, str] | None = None) -> Response:
-    headers = PRIVATE | (headers or {}) | ({"retry-after": "1"} if error.retryable else {})
+    mirrored = {
+        _HEADER_BY_FIELD[name]: str(value).lower() for name, value in error.fields.items() if name in _HEADER_BY_FIELD
+    }
+    headers = PRIVATE | mirrored | (headers or {}) | ({"retry-after": "1"} if error.retryable else {})
     return Response(msgspec.json.encode(error.to_problem()), error.status, headers, "application/problem+json")
 
 

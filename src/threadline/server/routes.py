@@ -2,10 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import get_args
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,9 +17,12 @@ from threadline.core.errors import ThreadlineError
 from threadline.core.limits import check_id
 from threadline.core.messages import Status
 from threadline.engine import Engine
+from threadline.engine.state import log_name
 from threadline.server import requests
+from threadline.server.admission import Admission
 from threadline.server.reading import StreamResponse
 from threadline.server.responses import ERROR_HANDLERS, json_response
+from threadline.server.streams import StreamRoutes
 
 Authenticate = Callable[[Request], str | Awaitable[str | None] | None]
 _Handler = Callable[[Request, str | None], Awaitable[Response]]
@@ -25,10 +30,14 @@ _STATUSES = [status for group in get_args(Status) for status in get_args(group)]
 
 
 class Api:
-    def __init__(self, engine: Engine, authenticate: Authenticate | None, long_poll_seconds: float) -> None:
+    def __init__(
+        self, engine: Engine, authenticate: Authenticate | None, long_poll_seconds: float, cors_origins: Sequence[str]
+    ) -> None:
         self._engine = engine
         self._authenticate = authenticate
         self._long_poll_seconds = long_poll_seconds
+        self._admission = Admission()
+        streams = StreamRoutes(engine, long_poll_seconds)
         routes = [
             self._route("/v1/threads/{thread}/commands", POST=self._submit),
             self._route("/v1/threads/{thread}/events", GET=self._thread_events),
@@ -39,9 +48,20 @@ class Api:
             self._route("/v1/threads", GET=self._threads),
             self._route("/v1/runs/{run}", GET=self._run),
             self._route("/v1/runs", GET=self._runs, POST=self._start_run),
+            self._route("/v1/runs/{run}/streams/{name}", GET=streams.read, PUT=streams.create, POST=streams.append),
+            self._route(
+                "/v1/stream/{path:path}",
+                GET=streams.read,
+                PUT=streams.create,
+                POST=streams.append,
+                DELETE=streams.delete,
+            ),
             Route("/healthz", self._health),
         ]
-        self.asgi = Starlette(routes=routes, exception_handlers=ERROR_HANDLERS)
+        cors = Middleware(CORSMiddleware, cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
+        self.asgi = Starlette(
+            routes=routes, middleware=[cors] if cors_origins else [], exception_handlers=ERROR_HANDLERS
+        )
         self.asgi.router.redirect_slashes = False
 
     def _route(self, path: str, **handlers: _Handler) -> Route:
@@ -49,7 +69,11 @@ class Api:
 
         async def endpoint(request: Request) -> Response:
             handler = handlers.get(request.method) or handlers["GET"]
-            return await handler(request, await self._user(request))
+            user = await self._user(request)
+            if request.method not in ("POST", "PUT"):
+                return await handler(request, user)
+            with self._admission.admit(request):
+                return await handler(request, user)
 
         return Route(path, endpoint, methods=list(handlers))
 
@@ -88,8 +112,9 @@ class Api:
     async def _snapshot(self, request: Request, user: str | None) -> Response:
         thread_id = requests.path_id(request, "thread")
         look = functools.partial(self._engine.reads.snapshot, thread_id, user, requests.limit(request))
+        wait = requests.wait(request)
         async with requests.while_connected(request):
-            return json_response(await self._engine.following.once_created(thread_id, requests.wait(request), look))
+            return json_response(await self._engine.following.once_created(log_name(thread_id), wait, look))
 
     async def _messages(self, request: Request, user: str | None) -> Response:
         thread_id, before = (requests.path_id(request, "thread"), requests.parameter(request, "before"))

@@ -9,14 +9,14 @@ from threadline.store.sqlite import SqliteStore
 __all__ = ["Store", "Transaction", "Writes", "is_postgres", "open_store"]
 
 
-async def open_store(location: str) -> Store:
+async def open_store(location: str, *, read_only: bool = False) -> Store:
     if not is_postgres(location):
-        return await SqliteStore.open(location)
+        return await SqliteStore.open(location, read_only=read_only)
     if importlib.util.find_spec("asyncpg") is None:
         raise StartupError("PostgreSQL needs the `postgres` extra. Install Threadline with it.")
     from threadline.store.postgres import PostgresStore
 
-    return await PostgresStore.open(location)
+    return await PostgresStore.open(location, read_only=read_only)
 
 
 def is_postgres(location: str) -> bool:

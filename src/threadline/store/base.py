@@ -35,6 +35,10 @@ class LockHeld(Exception):
     """The transaction waited a while for a lock and was rolled back. Begin another."""
 
 
+class Corrupt(Exception):
+    """The database found damage in its own pages."""
+
+
 class Store(Protocol):
     @property
     def is_shared(self) -> bool:
@@ -57,6 +61,12 @@ class Store(Protocol):
 
     def write(self) -> AbstractAsyncContextManager[Transaction]:
         """A transaction that is on disk when the block ends."""
+
+    async def check_integrity(self) -> list[str]:
+        """What the database finds wrong with its own structures."""
+
+    async def reclaim(self) -> bool:
+        """Gives some free space back to the file system. Returns whether there is more to give."""
 
     async def close(self) -> None: ...
 

@@ -17,17 +17,48 @@ MIGRATIONS = [
         tail BIGINT NOT NULL,
         tail_crc BIGINT NOT NULL,
         closed BIGINT NOT NULL,
+        loose BIGINT NOT NULL,
+        appended_at DOUBLE PRECISION NOT NULL,
+        is_binary BIGINT NOT NULL,
         writer BYTEA NOT NULL
     );
 
+    -- The streams that have blocks to compact, and from where. It is apart so that appends update no index.
+    CREATE TABLE compactions (
+        stream_id BIGINT PRIMARY KEY,
+        position BIGINT NOT NULL
+    );
+
+    -- The streams that users write: what each belongs to, and the soonest that it may need removing.
+    CREATE TABLE writable_streams (
+        stream_id BIGINT PRIMARY KEY,
+        thread_id TEXT,
+        source_id BIGINT,
+        sweep_at DOUBLE PRECISION
+    );
+    CREATE INDEX writable_by_thread ON writable_streams (thread_id) WHERE thread_id IS NOT NULL;
+    CREATE INDEX writable_by_source ON writable_streams (source_id) WHERE source_id IS NOT NULL;
+    CREATE INDEX writable_by_sweep ON writable_streams (sweep_at) WHERE sweep_at IS NOT NULL;
+
+    CREATE TABLE producers (
+        stream_id BIGINT NOT NULL,
+        id BYTEA NOT NULL,
+        epoch BIGINT NOT NULL,
+        seq BIGINT NOT NULL,
+        PRIMARY KEY (stream_id, id)
+    );
+
     -- Positions start+1 to stop of a stream. The CRCs run over the stream from its first byte.
+    -- They and the size are of the data as it was appended. A compressed block holds it in the zlib format.
     CREATE TABLE blocks (
         stream_id BIGINT NOT NULL,
         start BIGINT NOT NULL,
         start_crc BIGINT NOT NULL,
         stop BIGINT NOT NULL,
         stop_crc BIGINT NOT NULL,
+        written_at DOUBLE PRECISION NOT NULL,
         size BIGINT NOT NULL,
+        compressed BIGINT NOT NULL,
         data BYTEA NOT NULL,
         CHECK (start < stop)
     );

@@ -19,12 +19,14 @@ import msgspec
 
 from threadline.core.errors import StartupError
 from threadline.store import schema
-from threadline.store.base import Row, storage_unavailable
+from threadline.store.base import Corrupt, Row, storage_unavailable
 
 APPLICATION_ID = int.from_bytes(b"Thrd")
 
+_RECLAIM_PAGES = 512
 _UNAVAILABLE = (apsw.FullError, apsw.IOError, apsw.BusyError, apsw.CantOpenError, apsw.ReadOnlyError)
 _WRITER_SETTINGS = """
+    PRAGMA auto_vacuum = INCREMENTAL;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
@@ -39,7 +41,10 @@ class _Transaction:
 
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
         bindings = [msgspec.json.encode(p).decode() if type(p) is list else p for p in parameters]
-        return self._connection.execute(_translate(sql), bindings).fetchall()
+        try:
+            return self._connection.execute(_translate(sql), bindings).fetchall()
+        except apsw.CorruptError as error:
+            raise Corrupt(str(error)) from error
 
     async def execute_many(self, sql: str, rows: Sequence[Row]) -> None:
         self._connection.executemany(_translate(sql), rows)
@@ -72,13 +77,19 @@ class SqliteStore:
         return str(self._path)
 
     @classmethod
-    async def open(cls, location: str) -> Self:
-        path = _resolve(location)
+    async def open(cls, location: str, *, read_only: bool = False) -> Self:
+        """To read only is possible beside a running server, and changes nothing."""
+        path = resolve(location)
+        if read_only and not (path.exists() and path.stat().st_size):
+            raise StartupError(f"There is no database at {path}. Give its --db.")
         try:
             with ExitStack() as resources:
                 if path.exists():
                     await _check_ours(path)
-                resources.enter_context(closing(_own(path)))
+                if read_only:
+                    reader = apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READONLY)
+                    return cls(path, resources.enter_context(closing(reader)), resources.pop_all())
+                resources.enter_context(closing(own(path)))
                 writer = resources.enter_context(closing(apsw.Connection(str(path))))
                 writer.execute(_WRITER_SETTINGS).fetchall()
                 writer.execute(f"BEGIN IMMEDIATE; PRAGMA application_id = {APPLICATION_ID}")
@@ -89,7 +100,7 @@ class SqliteStore:
             raise _foreign(path) from None
         except apsw.BusyError:
             raise StartupError(f"{path} is locked by another program. Close it, or choose another --db.") from None
-        except apsw.Error as error:
+        except (apsw.Error, Corrupt) as error:
             raise StartupError(f"Cannot open the database {path}: {error}.") from None
 
     @asynccontextmanager
@@ -111,7 +122,7 @@ class SqliteStore:
             try:
                 self._writer.execute("BEGIN IMMEDIATE")
                 yield _Transaction(self._writer)
-                await self._commit()
+                await self._in_thread("COMMIT")
             except _UNAVAILABLE as error:
                 raise storage_unavailable(error) from error
             finally:
@@ -130,13 +141,36 @@ class SqliteStore:
         async with self._write_lock:
             self._resources.close()
 
-    async def _commit(self) -> None:
-        commit = self._committer.submit(self._writer.execute, "COMMIT")
+    async def check_integrity(self) -> list[str]:
         try:
-            await asyncio.wrap_future(commit)
+            return [message for (message,) in await self._in_thread("PRAGMA integrity_check") if message != "ok"]
+        except apsw.CorruptError as error:
+            return [str(error)]
+
+    async def reclaim(self) -> bool:
+        async with self._write_lock:
+            try:
+                if self._writer.pragma("freelist_count") < _RECLAIM_PAGES // 8:
+                    return False
+                await self._in_thread(f"PRAGMA incremental_vacuum({_RECLAIM_PAGES})")
+                if self._writer.pragma("freelist_count") >= _RECLAIM_PAGES // 8:
+                    return True
+                await self._in_thread("PRAGMA wal_checkpoint(TRUNCATE)")  # The file itself shrinks only now.
+            except _UNAVAILABLE as error:
+                raise storage_unavailable(error) from error
+        return False
+
+    async def copy_to(self, target: Path) -> None:
+        """A consistent copy, without the free space, while another process goes on writing."""
+        await self._in_thread("VACUUM INTO ?", str(target))
+
+    async def _in_thread(self, sql: str, *parameters: Any) -> list[Any]:
+        statement = self._committer.submit(lambda: self._writer.execute(sql, parameters).fetchall())
+        try:
+            return await asyncio.wrap_future(statement)
         except asyncio.CancelledError:
-            if not commit.cancel():
-                commit.exception()  # The connection is the thread's until COMMIT returns.
+            if not statement.cancel():
+                statement.exception()  # The connection is the thread's until the statement returns.
             raise
 
     def _connect_reader(self) -> apsw.Connection:
@@ -144,7 +178,7 @@ class SqliteStore:
         return self._resources.enter_context(closing(connection))
 
 
-def _resolve(location: str) -> Path:
+def resolve(location: str) -> Path:
     if location in ("", ":memory:") or "://" in location:
         raise StartupError(f"The database must be a file or a postgresql:// URL, not {location.split('://')[0]!r}.")
     path = Path(location).expanduser().resolve()
@@ -165,7 +199,7 @@ async def _check_ours(path: Path) -> None:
             raise _foreign(path)
 
 
-def _own(path: Path) -> apsw.Connection:
+def own(path: Path) -> apsw.Connection:
     """Takes a lock that the operating system drops when this process dies, on a file beside the database."""
     lock = apsw.Connection(f"{path}-lock")
     try:

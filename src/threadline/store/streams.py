@@ -27,6 +27,9 @@ class Stream(Struct, gc=False):
     earliest: Offset = START
     tail: Offset = START
     closed: bool = False
+    loose: int = 0  # About how many blocks await compaction. Zero exactly when none does.
+    appended_at: float = 0.0
+    is_binary: bool = False  # Its positions count bytes. Otherwise they count lines of JSON.
     writer: bytes = b""  # Whatever the stream's writer must commit together with each append.
 
 
@@ -36,30 +39,55 @@ class Block(Struct, gc=False):
     data: bytes
 
 
+COLUMNS = "id, name, earliest, earliest_crc, tail, tail_crc, closed, loose, appended_at, is_binary, writer"
+
+
+def from_row(r: Row) -> Stream:
+    return Stream(r[0], r[1], Offset(r[2], r[3]), Offset(r[4], r[5]), bool(r[6]), r[7], r[8], bool(r[9]), r[10])
+
+
 async def load(transaction: Transaction, names: list[str]) -> dict[str, Stream]:
+    rows = await transaction.fetch(f"SELECT {COLUMNS} FROM streams WHERE name = ANY($1)", names)
+    return {row[1]: from_row(row) for row in rows}
+
+
+async def load_one(transaction: Transaction, name: str) -> Stream | None:
+    return (await load(transaction, [name])).get(name)
+
+
+async def list_after(transaction: Transaction, stream_id: int, limit: int) -> list[Stream]:
     rows = await transaction.fetch(
-        "SELECT id, name, earliest, earliest_crc, tail, tail_crc, closed, writer FROM streams WHERE name = ANY($1)",
-        names,
+        f"SELECT {COLUMNS} FROM streams WHERE id > $1 ORDER BY id LIMIT $2", stream_id, limit
     )
-    return {r[1]: Stream(r[0], r[1], Offset(r[2], r[3]), Offset(r[4], r[5]), bool(r[6]), r[7]) for r in rows}
+    return [from_row(row) for row in rows]
 
 
 def insert(writes: Writes, stream: Stream) -> None:
-    row = (stream.id, stream.name, *stream.earliest, *stream.tail, int(stream.closed), stream.writer)
-    writes.append(("INSERT INTO streams VALUES ($1, $2, $3, $4, $5, $6, $7, $8)", row))
+    sql = f"INSERT INTO streams ({COLUMNS}) VALUES ($1, $10, $2, $3, $4, $5, $6, $7, $8, $11, $9)"
+    writes.append((sql, (*_changing(stream), stream.name, int(stream.is_binary))))
 
 
 def update(writes: Writes, stream: Stream) -> None:
     sql = """
-        UPDATE streams SET earliest = $2, earliest_crc = $3, tail = $4, tail_crc = $5, closed = $6, writer = $7
-        WHERE id = $1
+        UPDATE streams SET earliest = $2, earliest_crc = $3, tail = $4, tail_crc = $5, closed = $6, loose = $7,
+        appended_at = $8, writer = $9 WHERE id = $1
     """
-    writes.append((sql, (stream.id, *stream.earliest, *stream.tail, int(stream.closed), stream.writer)))
+    writes.append((sql, _changing(stream)))
 
 
-def insert_block(writes: Writes, stream: Stream, block: Block) -> None:
-    row = (stream.id, *block.start, *block.stop, len(block.data), block.data)
-    writes.append(("INSERT INTO blocks VALUES ($1, $2, $3, $4, $5, $6, $7)", row))
+def _changing(s: Stream) -> Row:
+    return (s.id, *s.earliest, *s.tail, int(s.closed), s.loose, s.appended_at, s.writer)
+
+
+def delete(writes: Writes, stream: Stream) -> None:
+    writes.append(("DELETE FROM streams WHERE id = $1", (stream.id,)))
+    for table in ("blocks", "compactions", "writable_streams", "producers"):
+        writes.append((f"DELETE FROM {table} WHERE stream_id = $1", (stream.id,)))
+
+
+def insert_block(writes: Writes, stream: Stream, block: Block, now: float) -> None:
+    row = (stream.id, *block.start, *block.stop, now, len(block.data), block.data)
+    writes.append(("INSERT INTO blocks VALUES ($1, $2, $3, $4, $5, $6, $7, 0, $8)", row))
 
 
 def delete_blocks(writes: Writes, stream: Stream, through: int) -> None:
@@ -67,10 +95,10 @@ def delete_blocks(writes: Writes, stream: Stream, through: int) -> None:
 
 
 async def load_blocks(transaction: Transaction, stream: Stream, after: int, max_bytes: int) -> Sequence[Row]:
-    """The next blocks in order, as (start, start_crc, stop, stop_crc, data): at least one, if any is left."""
+    """The next blocks, as (start, start_crc, stop, stop_crc, compressed, data): at least one, if any is left."""
     return await transaction.fetch(
         """
-        SELECT start, start_crc, stop, stop_crc, data FROM blocks
+        SELECT start, start_crc, stop, stop_crc, compressed, data FROM blocks
         WHERE stream_id = $1 AND stop > $2 AND stop <= (
             SELECT max(stop) FROM (
                 SELECT stop, sum(size) OVER (ORDER BY stop) - size AS bytes_before FROM (

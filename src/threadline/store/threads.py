@@ -58,7 +58,16 @@ def microseconds(moment: datetime | None) -> int:
 
 async def load(transaction: Transaction, thread_id: str) -> ThreadRow | None:
     rows = await transaction.fetch("SELECT state FROM threads WHERE id = $1", thread_id)
-    return _decode_row(rows[0][0]) if rows else None
+    try:
+        return _decode_row(rows[0][0]) if rows else None
+    except (msgspec.DecodeError, TypeError, UnicodeDecodeError):
+        raise damaged(thread_id, "state") from None
+
+
+def damaged(thread_id: str, what: str) -> ThreadlineError:
+    return ThreadlineError(
+        "stream_damaged", f"The {what} of thread {thread_id!r} is damaged in storage. Run `threadline verify`."
+    )
 
 
 def save(writes: Writes, row: ThreadRow) -> None:

@@ -9,7 +9,7 @@ import asyncpg
 
 from threadline.core.errors import StartupError, ThreadlineError
 from threadline.store import schema
-from threadline.store.base import LockHeld, Row, storage_unavailable
+from threadline.store.base import Corrupt, LockHeld, Row, storage_unavailable
 from threadline.store.postgres.connections import OUTAGES, Address, Pool
 from threadline.store.postgres.hints import Hints
 from threadline.store.postgres.leases import hold_lease
@@ -45,7 +45,10 @@ class _Transaction:
         self._now: float | None = None
 
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
-        rows: Sequence[Row] = await self._connection.fetch(sql, *parameters)
+        try:
+            rows: Sequence[Row] = await self._connection.fetch(sql, *parameters)
+        except (asyncpg.DataCorruptedError, asyncpg.IndexCorruptedError) as error:
+            raise Corrupt(str(error)) from error
         return rows
 
     async def execute_many(self, sql: str, rows: Sequence[Row]) -> None:
@@ -91,7 +94,7 @@ class PostgresStore:
         return str(self._address)
 
     @classmethod
-    async def open(cls, url: str) -> Self:
+    async def open(cls, url: str, *, read_only: bool = False) -> Self:
         address = Address(url)
         try:
             await address.probe()
@@ -101,7 +104,7 @@ class PostgresStore:
             raise StartupError(f"Cannot connect to {address}: {cause}.") from None
         store = cls(address)
         try:
-            await store._migrate()
+            await (store._check_format() if read_only else store._migrate())
         except BaseException as error:
             await store.close()
             if isinstance(error, asyncpg.PostgresError | ThreadlineError):
@@ -127,6 +130,12 @@ class PostgresStore:
 
     def lease(self, worker: str, seconds: float) -> AbstractAsyncContextManager[None]:
         return hold_lease(self._address, worker, seconds)
+
+    async def check_integrity(self) -> list[str]:
+        return []  # That takes a superuser, and pg_amcheck.
+
+    async def reclaim(self) -> bool:
+        return False  # Autovacuum makes the space free for new rows.
 
     async def close(self) -> None:
         await self._hints.close()
@@ -156,6 +165,12 @@ class PostgresStore:
         except OUTAGES as error:
             raise storage_unavailable(str(error) or "it did not answer in time") from error
         raise expected
+
+    async def _check_format(self) -> None:
+        async with self.read() as transaction:
+            if not (await transaction.fetch("SELECT to_regclass('formats')"))[0][0]:
+                raise StartupError(f"There is no Threadline database at {self}.")
+            schema.check_format(await schema.stored_format(transaction), str(self))
 
     async def _migrate(self) -> None:
         """Processes that start together take turns, and all but the first find nothing to do."""

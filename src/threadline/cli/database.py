@@ -1,0 +1,151 @@
+"""The commands that work on a database directly. The store is imported only when one of them is run."""
+
+import asyncio
+import contextlib
+import enum
+import sys
+from collections.abc import AsyncIterator, Coroutine
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import msgspec
+import typer
+
+from threadline.cli.terminal import fail, flag, inert, note
+from threadline.core.errors import StartupError, ThreadlineError, thread_not_found
+from threadline.core.limits import check_id
+
+if TYPE_CHECKING:
+    from threadline.store import Store
+
+_T = TypeVar("_T")
+_DEFAULT_DB = "threadline.db"
+_Db = Annotated[str, flag("--db", "A SQLite file or a postgresql:// URL.")]
+_POSTGRES_ADVICE = (
+    "On PostgreSQL use its own tools: pg_dump --schema=threadline, or pg_basebackup. After restoring with them, and "
+    "before starting any server, run `threadline restore --in-place`."
+)
+
+
+class Format(enum.StrEnum):
+    jsonl = "jsonl"
+    markdown = "markdown"
+
+
+def verify(db: _Db = _DEFAULT_DB, as_json: Annotated[bool, flag("--json", "Print JSON.")] = False) -> None:
+    """Check every checksum, and the tables against the logs. Exits with 1 on damage. A server may be running."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from threadline.maintenance import verify as checks
+
+    async def work() -> checks.Report:
+        with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+            task = progress.add_task("Verifying", total=None)
+            async with _opened(db) as store:
+                return await checks.verify(
+                    store, lambda done, total: progress.update(task, completed=done, total=total)
+                )
+
+    report = _run(work())
+    if as_json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        for problem in report.problems:
+            print(inert(f"{problem.stream or 'database'}: {problem.detail}"))
+        verdict = "No damage." if report.ok else f"Problems: {len(report.problems):,}."
+        print(f"Checked {report.events:,} events in {report.streams:,} streams. {verdict}")
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def backup(file: Annotated[str, typer.Argument(help="A new file for the copy.")], db: _Db = _DEFAULT_DB) -> None:
+    """Copy a SQLite database. A server may be running."""
+    from threadline.maintenance import backups
+    from threadline.store import is_postgres
+
+    if is_postgres(db):
+        fail(_POSTGRES_ADVICE)
+    print(f"Backed up to {_run(backups.backup(db, file))}.")
+
+
+def restore(
+    file: Annotated[str | None, typer.Argument(help="A backup.")] = None,
+    db: _Db = _DEFAULT_DB,
+    force: Annotated[bool, flag("--force", "Set an existing database aside.")] = False,
+    in_place: Annotated[bool, flag("--in-place", "The database has been restored by other means.")] = False,
+) -> None:
+    """Restore a backup. Runs that were active in it are ended, and their queues held, so that no tool repeats."""
+    from threadline.maintenance import backups
+    from threadline.store import is_postgres
+
+    async def end_runs_in_place() -> int:
+        async with _opened(db):  # Only to refuse one that does not exist.
+            return await backups.end_active_runs(db)
+
+    if is_postgres(db) and not in_place:
+        fail(_POSTGRES_ADVICE)
+    if in_place == (file is not None):
+        fail("Give the backup's file, or --in-place.")
+    if file is None:
+        ended = _run(end_runs_in_place())
+    else:
+        ended, kept = _run(backups.restore(file, db, replace=force))
+        if kept:
+            print(f"The database that was there is now {kept}.")
+    print(f"Restored. Active runs ended: {ended:,}. Their queues are held until `release_queue`.")
+
+
+def export(
+    db: _Db = _DEFAULT_DB,
+    thread: Annotated[str | None, flag("--thread", "Only this thread.")] = None,
+    form: Annotated[Format, flag("--format", "jsonl has a thread to a line, with all its branches.")] = Format.jsonl,
+) -> None:
+    """Print transcripts. A server may be running."""
+    from threadline.maintenance import export as transcripts
+
+    async def work() -> bool:
+        is_whole, render = True, transcripts.as_json_line if form == Format.jsonl else transcripts.as_markdown
+        async with _opened(db) as store:
+            for thread_id in [check_id(thread, "thread id")] if thread else await transcripts.list_threads(store):
+                try:
+                    if transcript := await transcripts.read_transcript(store, thread_id):
+                        text = render(transcript)
+                        sys.stdout.buffer.write(inert(text.decode()).encode() if sys.stdout.isatty() else text)
+                    elif thread:
+                        raise thread_not_found(thread)
+                except (ThreadlineError, msgspec.DecodeError) as error:  # The other threads are still worth having.
+                    note(f"Error: thread {thread_id} was not exported. {error}")
+                    is_whole = False
+        return is_whole
+
+    raise typer.Exit(0 if _run(work()) else 1)
+
+
+def migrate(db: _Db = _DEFAULT_DB) -> None:
+    """Create the database, or bring it to this release's format. `serve` and `worker` do this by themselves."""
+    from threadline.store.schema import MIGRATIONS
+
+    async def work() -> None:
+        async with _opened(db, read_only=False) as store:
+            print(f"{store} is in format {len(MIGRATIONS)}.")
+
+    _run(work())
+
+
+@contextlib.asynccontextmanager
+async def _opened(db: str, *, read_only: bool = True) -> AsyncIterator["Store"]:
+    from threadline.store import open_store
+
+    store = await open_store(db, read_only=read_only)
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+def _run(work: Coroutine[Any, Any, _T]) -> _T:
+    try:
+        return asyncio.run(work)
+    except BrokenPipeError:
+        raise
+    except (StartupError, ThreadlineError, OSError) as error:
+        fail(str(error))

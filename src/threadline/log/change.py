@@ -1,0 +1,81 @@
+"""One stream's share of a commit."""
+
+import secrets
+from collections.abc import Callable
+
+from threadline.log.pages import advance
+from threadline.store import Transaction, Writes, compactions, streams
+from threadline.store.streams import Block, Offset, Stream
+
+
+def lock_of(name: str) -> str:
+    """A stream named `kind/id/more` shares the lock of `kind/id`, so one commit can change both."""
+    return name if name.count("/") < 2 else "/".join(name.split("/", 2)[:2])
+
+
+class Change:
+    """It reads at once, and its writes are kept only if the work that makes them ends without an error.
+
+    A commit groups its writes by statement, so those of one change must not depend on their order.
+    """
+
+    def __init__(self, transaction: Transaction, now: float, name: str, stream: Stream | None) -> None:
+        self.transaction = transaction
+        self.now = now
+        self.name = name
+        self.stream = stream
+        self.writes: Writes = []
+        self.blocks: list[Block] = []
+        self.companions: dict[str, Change] = {}
+        self.is_news = False  # Readers must look at the stream, though nothing was appended.
+        self.after_commit: Callable[[], None] | None = None
+        self._is_new = stream is None
+        self._touched = False
+
+    async def companion(self, name: str) -> "Change":
+        """The change to another stream under the same lock."""
+        assert lock_of(name) == lock_of(self.name)
+        if name not in self.companions:
+            stream = await streams.load_one(self.transaction, name)
+            self.companions[name] = Change(self.transaction, self.now, name, stream)
+        return self.companions[name]
+
+    def touch(self) -> Stream:
+        """The stream, which is created if need be and will be saved."""
+        self._touched = True
+        if self.stream is None:
+            # Ordered by time, so that the streams now being written share pages of the tables.
+            self.stream = Stream(id=int(self.now * 1000) << 21 | secrets.randbits(21), name=self.name)
+            self.is_news = True
+        return self.stream
+
+    def append(self, data: bytes, count: int) -> None:
+        stream = self.touch()
+        assert not stream.closed
+        if not stream.loose:
+            compactions.request(self.writes, stream)
+        block = Block(stream.tail, advance(stream.tail, data, count), data)
+        stream.tail, stream.loose, stream.appended_at = block.stop, stream.loose + 1, self.now
+        self.blocks.append(block)
+        streams.insert_block(self.writes, stream, block, self.now)
+
+    def close(self) -> None:
+        self.touch().closed = self.is_news = True
+
+    def discard_through(self, earliest: Offset) -> None:
+        """`earliest` must lie between two blocks."""
+        stream = self.touch()
+        stream.earliest = earliest
+        streams.delete_blocks(self.writes, stream, earliest.position)
+
+    def remove(self) -> None:
+        if self.stream:
+            streams.delete(self.writes, self.stream)
+            self._touched, self.is_news = False, True
+
+    def all_writes(self) -> Writes:
+        if self.stream and self._touched:
+            (streams.insert if self._is_new else streams.update)(self.writes, self.stream)
+        for companion in self.companions.values():
+            self.writes += companion.all_writes()
+        return self.writes

@@ -1,0 +1,96 @@
+"""Copying a SQLite database while it is in use, and bringing a copy back safely."""
+
+import asyncio
+import os
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import apsw
+
+from threadline.core.errors import StartupError
+from threadline.core.events import QueueHeld, RunError
+from threadline.engine.change import ThreadChange, ThreadCommits
+from threadline.log.commits import Log
+from threadline.store import audits, open_store
+from threadline.store.sqlite import SqliteStore, own, resolve
+
+_RESTORED = RunError("restored", "The database was restored from a backup taken during this run.")
+
+
+async def backup(db: str, destination: str) -> Path:
+    target = resolve(destination)
+    if target.exists():
+        raise StartupError(f"{target} exists already. Choose a new name, or remove it.")
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".threadline-") as folder:
+        _publish(await _copy(db, Path(folder)), target)
+    return target
+
+
+async def restore(source: str, db: str, *, replace: bool) -> tuple[int, Path | None]:
+    """Returns how many runs were ended, and where the database that was replaced is now kept."""
+    target, kept = resolve(db), None
+    if target.exists() and not replace:
+        raise StartupError(f"{target} exists. Give --force to set it aside and restore in its place.")
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".threadline-") as folder:
+        copy = await _copy(source, Path(folder))
+        ended = await end_active_runs(str(copy))
+        with closing(own(target)):
+            if target.exists():
+                kept = target.with_name(f"{target.name}.replaced-{time.time_ns() // 1_000_000}")
+            # A write-ahead log left beside the new file would be replayed into it.
+            for suffix in ("-wal", "-shm", ""):
+                if (old := Path(f"{target}{suffix}")).exists():
+                    old.rename(f"{kept or Path(folder) / 'stray'}{suffix}")  # noqa: ASYNC240
+            _publish(copy, target)
+    return ended, kept
+
+
+async def end_active_runs(db: str) -> int:
+    """What these runs did after the backup is not in it, so to resume them or start the next could repeat a tool."""
+
+    async def end(locked: ThreadChange) -> None:
+        if locked.thread.active:
+            schedule, decision = locked.row.schedule, locked.decision
+            if (locked.thread.queue or locked.thread.steering) and not locked.thread.queue_held:
+                decision.emit(QueueHeld())
+            schedule.finish(decision, "failed", _RESTORED)
+            decision.signals.clear()
+            await locked.save()
+
+    log = Log(await open_store(db))
+    try:
+        async with log.store.write() as transaction:
+            await audits.drop_signals(transaction)  # A child that had yet to start may have run since.
+            thread_ids = await audits.list_thread_ids(transaction, only_active=True)
+        commits = ThreadCommits(log)
+        await asyncio.gather(*(commits.commit(thread_id, end) for thread_id in thread_ids))
+    finally:
+        await log.close()
+        await log.store.close()
+    return len(thread_ids)
+
+
+async def _copy(db: str, folder: Path) -> Path:
+    store = await SqliteStore.open(db, read_only=True)
+    try:
+        await store.copy_to(folder / "copy.db")
+    except apsw.Error as error:
+        raise StartupError(f"Cannot copy {store}: {error}.") from None
+    finally:
+        await store.close()
+    return folder / "copy.db"
+
+
+def _publish(copy: Path, target: Path) -> None:
+    """The name appears only once the whole file is on disk."""
+    with copy.open("rb+") as file:
+        os.fsync(file.fileno())
+    copy.rename(target)
+    if os.name == "posix":
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,38 @@
+"""Stored records as the body of a response, or as the data of a server-sent event."""
+
+import base64
+import codecs
+import functools
+
+from threadline.core import streams
+from threadline.log.pages import Page, split
+
+_is_json = functools.lru_cache(maxsize=64)(streams.is_json)
+
+
+def body(records: bytes, content_type: str) -> bytes:
+    return b"[%b]" % records[:-1].replace(b"\n", b",") if _is_json(content_type) else records
+
+
+def is_base64(content_type: str) -> bool:
+    return not (_is_json(content_type) or content_type.startswith("text/"))
+
+
+def sse_data(records: bytes, content_type: str) -> bytes:
+    """Every line of a text is made a data line, so that no text can pass for a frame."""
+    if _is_json(content_type):
+        return body(records, content_type)
+    if is_base64(content_type):
+        return base64.b64encode(records)
+    lines = records.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+    return b"\ndata:".join(b" " + line if line.startswith(b" ") else line for line in lines)  # Readers drop one space.
+
+
+def hold_back_partial_character(page: Page) -> bool:
+    """A writer may cut a character across two appends. Half of one in a frame would reach the reader as garbage."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+    decoder.decode(page.data[-3:])
+    if page.closed or not (partial := decoder.getstate()[0]):
+        return False
+    page.data, page.stop, _ = split(page.data, page.start, page.stop.position - len(partial), is_binary=True)
+    return True

@@ -1,0 +1,46 @@
+"""Queries that read whole tables, for verifying, restoring and exporting."""
+
+import msgspec
+
+from threadline.core.messages import Message
+from threadline.core.thread import RunRecord
+from threadline.store.base import Transaction
+
+
+async def count_streams(transaction: Transaction) -> int:
+    return int((await transaction.fetch("SELECT count(*) FROM streams"))[0][0])
+
+
+async def list_strays(transaction: Transaction) -> list[tuple[str, str]]:
+    """What shows that a stream's own row has been lost, as (name, explanation)."""
+    threads = await transaction.fetch(
+        "SELECT id FROM threads AS t WHERE NOT EXISTS (SELECT 1 FROM streams WHERE name = 'thread/' || t.id)"
+    )
+    blocks = await transaction.fetch(
+        "SELECT stream_id FROM (SELECT DISTINCT stream_id FROM blocks) AS b "
+        "WHERE NOT EXISTS (SELECT 1 FROM streams WHERE id = b.stream_id)"
+    )
+    return [
+        *((f"thread/{row[0]}", "The thread has no log.") for row in threads),
+        *((f"#{row[0]}", "There are blocks of a stream that does not exist.") for row in blocks),
+    ]
+
+
+async def load_messages(transaction: Transaction, thread_id: str) -> dict[str, Message]:
+    rows = await transaction.fetch("SELECT id, body FROM messages WHERE thread_id = $1 ORDER BY seq, id", thread_id)
+    return {key: msgspec.json.decode(body, type=Message) for key, body in rows}
+
+
+async def load_derived(transaction: Transaction, thread_id: str) -> tuple[dict[str, Message], dict[str, RunRecord]]:
+    rows = await transaction.fetch("SELECT id, record FROM runs WHERE thread_id = $1", thread_id)
+    runs = {key: msgspec.json.decode(record, type=RunRecord) for key, record in rows}
+    return await load_messages(transaction, thread_id), runs
+
+
+async def list_thread_ids(transaction: Transaction, *, only_active: bool = False) -> list[str]:
+    condition = "WHERE needs IS NOT NULL" if only_active else ""
+    return [row[0] for row in await transaction.fetch(f"SELECT id FROM threads {condition} ORDER BY id")]
+
+
+async def drop_signals(transaction: Transaction) -> None:
+    await transaction.execute_script("DELETE FROM signals")
