@@ -1,11 +1,27 @@
 """The agents that benchmarks run."""
 
 import asyncio
+import random
+import string
 import time
 
 from threadline import App
 
 app = App()
+
+# Random letters compress worse than prose does, and the cycle is longer than the compressor's window.
+_letters = random.Random(0)
+_TOKENS = [" " + "".join(_letters.choices(string.ascii_lowercase, k=_letters.randint(2, 6))) for _ in range(2**16)]
+
+
+def token(number):
+    return _TOKENS[number & 0xFFFF]
+
+
+@app.agent
+async def burst(run):
+    for number in range(run.input.data):
+        await run.write(token(number))
 
 
 @app.agent

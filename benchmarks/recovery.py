@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks.latency import report
 from tests.support.api import until
+from tests.support.database import ask
 from tests.support.postgres import Cluster
 from tests.support.servers import Processes
 
@@ -98,6 +99,7 @@ async def cpu_share(pid):
 
 async def cost_of_waiting(db, name):
     async with new_processes() as processes:
+        db = db or str(processes.folder / "threadline.db")
         server = await processes.serve(AGENTS, "--db", db)
         api, numbers = server.api, iter(range(WAITING_RUNS))
         empty = await cpu_share(server.process.pid)
@@ -111,13 +113,15 @@ async def cost_of_waiting(db, name):
 
         await asyncio.gather(*(send_some() for _ in range(8)))
         await until(all_wait)
+        while await ask(db, "SELECT count(*) FROM compactions"):  # noqa: ASYNC110
+            await asyncio.sleep(1)
         full = await cpu_share(server.process.pid)
     print(f"{name}: {empty:.1%} of a core with no runs, {full:.1%} with {WAITING_RUNS:,} waiting")
 
 
 async def main():
     await restart_on_sqlite()
-    await cost_of_waiting("threadline.db", "SQLite")
+    await cost_of_waiting(None, "SQLite")
     cluster = Cluster()
     try:
         cluster.start()

@@ -62,7 +62,10 @@ async def ask_model(run: Run, prompt: list[Any]) -> dict[str, Any]:
         async for event in stream:
             if event.type == "content.delta":
                 await run.write(event.delta)
-        message = (await stream.get_final_completion()).choices[0].message
+        choice = (await stream.get_final_completion()).choices[0]
+    if choice.finish_reason is None:
+        raise RunFailed("The model's answer broke off.")
+    message = choice.message
     calls = [
         {"id": call.id, "name": call.function.name, "arguments": json.loads(call.function.arguments)}
         for call in message.tool_calls or ()

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from tests.support.node import Node
 from tests.support.postgres import Cluster, Missing
 from tests.support.servers import Processes, serve
 from tests.support.stage import Stage, echo
@@ -78,3 +79,11 @@ async def processes(tmp_path):
     processes = Processes(tmp_path)
     yield processes
     await processes.close()
+
+
+@pytest.fixture
+async def node():
+    with needing_binaries():
+        node = Node()
+    yield node
+    await node.close()

@@ -1,6 +1,7 @@
 """Steps and recovery, tested as users test their own agents: through `threadline.testing`."""
 
 import asyncio
+import contextlib
 import datetime
 import random
 import threading
@@ -8,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.api import of_type, streamed_text
+from tests.support.api import of_type, streamed_text, until
 from threadline import App, ToolOutcomeUnknown, idempotency_key, tool
 from threadline.testing import Harness
 
@@ -350,3 +351,60 @@ async def test_misuse_is_explained():
     assert (await run_to_end(agent)).status == "completed"
     with pytest.raises(AssertionError, match="never happened"):
         await run_to_end(agent, {"after": "misspelt"})
+
+
+async def test_the_text_of_branches_that_have_ended_keeps_its_place_across_a_wait():
+    async def agent(run):
+        await run.write("Found: ")
+        await asyncio.gather(run.write("[a]"), run.write("[b]"))
+        await run.write(" That is all.")
+        await run.sleep(60)
+
+    run = await run_to_end(agent)
+
+    assert (run.attempt, run.text, of_type(run.events, "parts.retracted")) == (2, "Found: [a][b] That is all.", [])
+
+
+async def test_tasks_that_start_in_another_order_fail_the_run_and_do_not_swap_results():
+    async def agent(run):
+        numbers = [1, 2] if run.attempt == 1 else [2, 1]
+        await asyncio.gather(*(run.step(str, number) for number in numbers))
+        await run.sleep(60)
+
+    run = await run_to_end(agent)
+
+    assert (run.error["code"], "give their steps keys" in run.error["message"]) == ("replay_diverged", True)
+
+
+@pytest.mark.parametrize("kind", ["step", "tool"])
+async def test_a_call_that_the_agent_timed_out_times_out_again_and_does_not_run(kind):
+    calls = []
+
+    async def slow():
+        calls.append(kind)
+        await asyncio.Event().wait()
+
+    async def agent(run):
+        call = asyncio.create_task(run.step(slow) if kind == "step" else run.call(tool(slow)))
+        await until(lambda: calls)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(call, 0.01)
+        await run.sleep(60)
+
+    run = await run_to_end(agent)
+
+    assert (run.status, run.attempt, calls) == ("completed", 2, [kind])
+
+
+async def test_a_group_of_exceptions_is_raised_again_as_a_group():
+    async def fails():
+        raise ExceptionGroup("several", [KeyError("k")])
+
+    async def agent(run):
+        try:
+            await run.step(fails)
+        except* KeyError:
+            await run.write("caught")
+        await run.sleep(60)
+
+    assert (await run_to_end(agent)).status == "completed"

@@ -90,7 +90,7 @@ async def start_node(
             stack.enter_context(tracking_branches())
             worker = Worker(engine, agents, worker_id, settings.lease_seconds)
             stack.push_async_callback(worker.close, settings.drain_seconds)
-            await stack.enter_async_context(housekeeping(engine, settings.retention_seconds))
+        await stack.enter_async_context(housekeeping(engine, settings.retention_seconds))
         node = Node(
             settings, engine, Api(engine, authenticate, settings.long_poll_seconds, settings.cors_origins), worker
         )

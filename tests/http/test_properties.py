@@ -12,6 +12,7 @@ from tests.support.servers import serve
 from threadline import App
 from threadline.core.events import event_from_json
 from threadline.core.view import Snapshot, View
+from threadline.maintenance.verify import verify
 
 KINDS = {
     "send": 10,
@@ -198,5 +199,6 @@ async def test_random_commands_keep_the_promises(db, seed):
         check_runs_took_turns_and_ended_once(log)
         check_no_message_was_lost(log)
         check_snapshots_equal_the_fold(workload.snapshots, log)
+        assert (await verify(api.node.engine.log.store)).problems == []
         stored = {run["id"]: run["status"] for run in (await api.get("/v1/runs", limit=1000))["runs"]}
         assert stored == {event["run_id"]: event["status"] for event in of_type(log, "run.finished")}

@@ -190,6 +190,8 @@ async def test_a_hole_is_named_at_once_and_can_be_stepped_over(api, stage, damag
     puppet.finish()
     await api.turn("the thread still works")
     assert await api.status(run) == "completed"
+    answer = (await api.snapshot())["messages"][1]
+    assert (text_of(answer), answer["parts"][1]["name"]) == ("one three", "stream_damaged")
 
 
 async def test_a_missing_last_block_is_a_hole_and_not_a_wait(api):

@@ -255,3 +255,17 @@ async def test_a_run_stays_with_its_version_and_new_runs_take_the_highest(db):
             await api.respond(run, value="yes")
             assert (await api.finish(run))[-1]["result"] == [version, "yes"]
             assert (await api.get(f"/v1/runs/{run}"))["version"] == version
+
+
+async def test_waiting_behind_a_semaphore_does_not_count_as_time(app, db):
+    @app.agent(timeout_seconds=1)
+    async def one_at_a_time(run):
+        async def pause(slots):
+            async with slots:
+                await run.sleep(0.6)
+
+        slots = asyncio.Semaphore()
+        await asyncio.gather(pause(slots), pause(slots), pause(slots))
+
+    async with serve(app, db) as api:
+        assert (await api.turn("go", agent="one_at_a_time"))[-1]["status"] == "completed"

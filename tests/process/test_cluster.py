@@ -7,6 +7,7 @@ import signal
 import asyncpg
 import pytest
 
+from tests.conftest import only_on
 from tests.support.api import of_type, problem, streamed_text, until
 from tests.support.postgres import Cluster
 from tests.support.servers import run_cli, serve
@@ -197,3 +198,17 @@ async def test_a_database_crash_is_ridden_out_by_runs_and_readers(processes, clu
 async def test_a_separate_worker_is_refused_on_sqlite(tmp_path):
     code, _, err = await run_cli("worker", AGENTS, cwd=tmp_path)
     assert (code, "needs --db postgresql://" in err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+@only_on("postgres")
+async def test_a_table_that_is_locked_for_a_while_delays_a_run_and_does_not_end_its_attempt(api, stage):
+    run = await api.send("go")
+    puppet = await stage.next()
+    async with api.node.engine.log.store.write() as migration:
+        await migration.execute_script("LOCK TABLE blocks IN SHARE MODE")
+        await puppet.say("kept")
+        assert problem(await api.post("send", "other", text="Hi")) == (503, "storage_unavailable")
+    puppet.finish()
+
+    events = await api.finish(run)
+    assert (streamed_text(events), of_type(events, "run.resumed")) == ("kept", [])

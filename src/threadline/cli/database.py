@@ -1,11 +1,10 @@
 """The commands that work on a database directly. The store is imported only when one of them is run."""
 
 import asyncio
-import contextlib
 import enum
 import sys
-from collections.abc import AsyncIterator, Coroutine
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from collections.abc import Coroutine
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
@@ -13,9 +12,6 @@ import typer
 from threadline.cli.terminal import fail, flag, inert, note
 from threadline.core.errors import StartupError, ThreadlineError, thread_not_found
 from threadline.core.limits import check_id
-
-if TYPE_CHECKING:
-    from threadline.store import Store
 
 _T = TypeVar("_T")
 _DEFAULT_DB = "threadline.db"
@@ -37,11 +33,12 @@ def verify(db: _Db = _DEFAULT_DB, as_json: Annotated[bool, flag("--json", "Print
     from rich.progress import Progress
 
     from threadline.maintenance import verify as checks
+    from threadline.store import opened
 
     async def work() -> checks.Report:
         with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
             task = progress.add_task("Verifying", total=None)
-            async with _opened(db) as store:
+            async with opened(db) as store:
                 return await checks.verify(
                     store, lambda done, total: progress.update(task, completed=done, total=total)
                 )
@@ -75,23 +72,27 @@ def restore(
 ) -> None:
     """Restore a backup. Runs that were active in it are ended, and their queues held, so that no tool repeats."""
     from threadline.maintenance import backups
-    from threadline.store import is_postgres
+    from threadline.store import is_postgres, opened
 
     async def end_runs_in_place() -> int:
-        async with _opened(db):  # Only to refuse one that does not exist.
+        async with opened(db):  # Only to refuse one that does not exist.
             return await backups.end_active_runs(db)
 
     if is_postgres(db) and not in_place:
         fail(_POSTGRES_ADVICE)
     if in_place == (file is not None):
         fail("Give the backup's file, or --in-place.")
+    is_sound = True
     if file is None:
         ended = _run(end_runs_in_place())
     else:
-        ended, kept = _run(backups.restore(file, db, replace=force))
+        ended, kept, report = _run(backups.restore(file, db, replace=force))
+        is_sound = report.ok
         if kept:
             print(f"The database that was there is now {kept}.")
     print(f"Restored. Active runs ended: {ended:,}. Their queues are held until `release_queue`.")
+    if not is_sound:
+        fail("The backup has damage, and so has the restored database. `threadline verify` names it.")
 
 
 def export(
@@ -101,10 +102,11 @@ def export(
 ) -> None:
     """Print transcripts. A server may be running."""
     from threadline.maintenance import export as transcripts
+    from threadline.store import opened
 
     async def work() -> bool:
         is_whole, render = True, transcripts.as_json_line if form == Format.jsonl else transcripts.as_markdown
-        async with _opened(db) as store:
+        async with opened(db) as store:
             for thread_id in [check_id(thread, "thread id")] if thread else await transcripts.list_threads(store):
                 try:
                     if transcript := await transcripts.read_transcript(store, thread_id):
@@ -122,24 +124,14 @@ def export(
 
 def migrate(db: _Db = _DEFAULT_DB) -> None:
     """Create the database, or bring it to this release's format. `serve` and `worker` do this by themselves."""
+    from threadline.store import opened
     from threadline.store.schema import MIGRATIONS
 
     async def work() -> None:
-        async with _opened(db, read_only=False) as store:
+        async with opened(db, read_only=False) as store:
             print(f"{store} is in format {len(MIGRATIONS)}.")
 
     _run(work())
-
-
-@contextlib.asynccontextmanager
-async def _opened(db: str, *, read_only: bool = True) -> AsyncIterator["Store"]:
-    from threadline.store import open_store
-
-    store = await open_store(db, read_only=read_only)
-    try:
-        yield store
-    finally:
-        await store.close()
 
 
 def _run(work: Coroutine[Any, Any, _T]) -> _T:

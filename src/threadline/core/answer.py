@@ -7,18 +7,27 @@ from threadline.core.messages import Part
 
 
 class Answer:
-    """Events for a part that it does not know are ignored, so what survives damage to a log still folds."""
+    """Events for a part that it does not know are ignored, unless a hole in the log explains them."""
 
     def __init__(self, parts: Iterable[Part] = ()) -> None:
         self._parts = {part["id"]: dict(part) for part in parts}
         # Joined on demand: appending to a string in a dict would copy it for every delta.
         self._chunks = {part_id: [part["text"]] for part_id, part in self._parts.items() if "text" in part}
+        self._has_hole = False
+
+    def note_hole(self, first_seq: int, last_seq: int) -> None:
+        """The answer says what it is missing, so that it is never taken for whole."""
+        self._has_hole, lost = True, {"first_seq": first_seq, "last_seq": last_seq}
+        self._start(e.PartStarted(part_id=f"hole_{first_seq}", kind="data", name="stream_damaged", data=lost))
 
     def apply(self, events: Iterable[e.Event]) -> None:
         for event in events:
             if type(event) is e.PartDelta:
                 if (chunks := self._chunks.get(event.part_id)) is not None:
                     chunks.append(event.delta)
+                elif self._has_hole:
+                    self._start(e.PartStarted(part_id=event.part_id, kind="text"))
+                    self._chunks[event.part_id].append(event.delta)
             elif isinstance(event, e.PartStarted):
                 self._start(event)
             elif isinstance(event, e.StepStarted) and event.part_id in self._parts:

@@ -63,7 +63,7 @@ def as_text(text: str) -> str:
 def through_json(value: Any, what: str) -> Any:
     """A copy of `value` as it will read back from storage, so that a first attempt sees what a replay sees."""
     try:
-        encoded = msgspec.json.encode(value)
+        encoded = msgspec.json.encode(value, enc_hook=_dump_model)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{what} must be JSON: {error}") from None
     if len(encoded) > MAX_EVENT_BYTES:
@@ -72,3 +72,9 @@ def through_json(value: Any, what: str) -> Any:
     if is_too_deep(copy):
         raise ValueError(f"{what} nests more than {MAX_JSON_DEPTH} levels deep.")
     return copy
+
+
+def _dump_model(value: Any) -> Any:
+    if not hasattr(value, "model_dump"):  # As Pydantic's models have.
+        raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+    return value.model_dump(mode="json")

@@ -12,6 +12,7 @@ class RecordedException(Struct, omit_defaults=True):
     text: str
     arguments: list[Any]
     attributes: dict[str, Any]
+    members: "list[RecordedException]" = []  # Those of a group.
 
 
 class Step(Struct, kw_only=True, omit_defaults=True):
@@ -21,13 +22,14 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     branch: str
     keyed: bool = False
     label: str  # Its kind and name. A later attempt must arrive here with the same.
-    digest: str = ""  # Of its arguments, where a person or the outside world has seen them.
+    digest: str = ""  # Of its arguments, where a person has seen them or tasks could be mistaken for each other.
 
     part_id: str | None = None
     request_id: str | None = None
     child_run_id: str | None = None
     acting: bool = False
 
+    given_up_after_seconds: float | None = None  # The agent cancelled it, by a timeout or a race of its own.
     done: bool = False
     result: Any = None
     exception: RecordedException | None = None

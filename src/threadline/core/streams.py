@@ -59,7 +59,11 @@ def records_of(body: bytes, content_type: str) -> bytes:
         messages = _ARRAY.decode(compact) if compact.startswith(b"[") else [msgspec.Raw(compact)]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ThreadlineError("malformed_json", f"The body is not valid JSON in UTF-8: {error}.") from None
-    return b"".join(bytes(message) + b"\n" for message in messages)
+    records = bytearray()  # A join would take a hundred bytes for each message, however small.
+    for message in messages:
+        records += memoryview(message)
+        records += b"\n"
+    return bytes(records)
 
 
 def is_repeat(producer: Producer, last: Producer | None) -> bool:

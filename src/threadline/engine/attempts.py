@@ -33,6 +33,7 @@ class Claim(Struct):
     input: Message
     elapsed_seconds: float
     steps: list[Step] = []
+    marks: list[bytes] = []
     parts: list[Part] = []
     closings: dict[str, e.RequestClosed] = {}
 
@@ -41,6 +42,7 @@ class Batch(Struct, gc=False):
     number: int
     items: list[Item]
     only_deltas: bool
+    marks: list[bytes]
 
 
 class Attempts:
@@ -155,6 +157,7 @@ class Attempts:
                 item(locked.row.schedule, locked.decision)
         if locked.thread.active is run:  # A run that has ended needs no journal.
             journal.save_steps(locked.change.writes, locked.thread.id, steps)
+            journal.save_marks(locked.change.writes, locked.thread.id, batch.marks)
         locked.pen.batch = batch.number
         await locked.save()
         return locked.row.schedule.token == token
@@ -164,6 +167,7 @@ async def _prepare_replay(locked: ThreadChange, claim: Claim) -> None:
     """Loads the journal, and withdraws the output that no recorded step vouches for."""
     transaction, thread_id = locked.transaction, locked.thread.id
     claim.steps = await journal.load_steps(transaction, thread_id)
+    claim.marks = await journal.load_marks(transaction, thread_id)
     request_ids = [step.request_id for step in claim.steps if step.request_id]
     claim.closings = await journal.load_closings(transaction, thread_id, request_ids)
     kept = {part_id for step in claim.steps for part_id in step.part_ids()}

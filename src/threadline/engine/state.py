@@ -98,6 +98,10 @@ async def fold_answer(transaction: Transaction, stream: Stream, started_seq: int
     while position < stream.tail.position:
         if position > started_seq:
             await asyncio.sleep(0)  # A very long answer must not hold up everyone else.
+        first_seq = position + 1
         lines, position = await read_what_remains(transaction, stream, position)
-        answer.apply(decode_events(lines))
+        if lines:
+            answer.apply(decode_events(lines))
+        else:
+            answer.note_hole(first_seq, position)
     return answer

@@ -1,5 +1,6 @@
 """Creating, appending to, deleting and following the streams that users write."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -72,12 +73,17 @@ class Streams:
         self._commits = commits
         self._log = commits.log
         self._following = following
+        self._fork_lock = asyncio.Lock()
 
     async def create(self, name: str, wanted: StreamSettings, first: Append) -> Written:
         """A `content_type` of '' takes a fork's from its source."""
-        inherited = await read_inheritance(self._log.store, wanted.fork, wanted.owner) if wanted.fork else None
-        if inherited:
-            wanted = _inherit(wanted, inherited.settings)
+        if wanted.fork is None:
+            return await self._create(name, wanted, first, None)
+        async with self._fork_lock:  # A fork holds what it inherits in memory until it commits.
+            inherited = await read_inheritance(self._log.store, wanted.fork, wanted.owner)
+            return await self._create(name, _inherit(wanted, inherited.settings), first, inherited)
+
+    async def _create(self, name: str, wanted: StreamSettings, first: Append, inherited: Inheritance | None) -> Written:
         records = records_of(first.body, wanted.content_type)
 
         async def work(change: Change) -> Written | None:

@@ -86,6 +86,9 @@ class Log:
         try:
             for job in await self._commit(jobs, wait=False):
                 self._contended[job.lock] = asyncio.create_task(self._commit_contended(job))
+        except LockHeld:
+            for job in jobs:
+                self._fail(job, storage_unavailable("a table is locked"))
         except Exception as error:
             if len(jobs) > 1 and not isinstance(error, ThreadlineError):
                 for job in jobs:  # One stream's fault must not fail the others.

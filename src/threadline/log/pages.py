@@ -90,7 +90,7 @@ async def read_from(transaction: Transaction, stream: Stream, position: int, max
     try:
         rows = await streams.load_blocks(transaction, stream, position, max_bytes)
     except Corrupt:
-        rows = []
+        rows = await streams.salvage_blocks(transaction, stream, position)
     if not rows:
         raise _damaged(position, stream.tail)
     first_start, first_stop = Offset(*rows[0][:2]), Offset(*rows[0][2:4])

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import apsw
 
-from threadline.core.errors import StartupError
+from threadline.core.errors import StartupError, ThreadlineError
 from threadline.core.events import QueueHeld, RunError
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.log.commits import Log
-from threadline.store import audits, open_store
+from threadline.maintenance.verify import Report, verify
+from threadline.store import audits, open_store, opened
 from threadline.store.sqlite import SqliteStore, own, resolve
 
 _RESTORED = RunError("restored", "The database was restored from a backup taken during this run.")
@@ -28,14 +29,16 @@ async def backup(db: str, destination: str) -> Path:
     return target
 
 
-async def restore(source: str, db: str, *, replace: bool) -> tuple[int, Path | None]:
-    """Returns how many runs were ended, and where the database that was replaced is now kept."""
+async def restore(source: str, db: str, *, replace: bool) -> tuple[int, Path | None, Report]:
+    """Returns how many runs were ended, where the database that was replaced is now kept, and any damage."""
     target, kept = resolve(db), None
     if target.exists() and not replace:
         raise StartupError(f"{target} exists. Give --force to set it aside and restore in its place.")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".threadline-") as folder:
         copy = await _copy(source, Path(folder))
         ended = await end_active_runs(str(copy))
+        async with opened(str(copy)) as store:
+            report = await verify(store)
         with closing(own(target)):
             if target.exists():
                 kept = target.with_name(f"{target.name}.replaced-{time.time_ns() // 1_000_000}")
@@ -44,7 +47,7 @@ async def restore(source: str, db: str, *, replace: bool) -> tuple[int, Path | N
                 if (old := Path(f"{target}{suffix}")).exists():
                     old.rename(f"{kept or Path(folder) / 'stray'}{suffix}")  # noqa: ASYNC240
             _publish(copy, target)
-    return ended, kept
+    return ended, kept, report
 
 
 async def end_active_runs(db: str) -> int:
@@ -62,10 +65,17 @@ async def end_active_runs(db: str) -> int:
     log = Log(await open_store(db))
     try:
         async with log.store.write() as transaction:
+            if await audits.has_live_workers(transaction):
+                raise StartupError("Workers are using this database. Stop them, or wait for their leases to end.")
             await audits.drop_signals(transaction)  # A child that had yet to start may have run since.
             thread_ids = await audits.list_thread_ids(transaction, only_active=True)
         commits = ThreadCommits(log)
-        await asyncio.gather(*(commits.commit(thread_id, end) for thread_id in thread_ids))
+        for outcome in await asyncio.gather(
+            *(commits.commit(each, end) for each in thread_ids), return_exceptions=True
+        ):
+            # A thread that is too damaged to end cannot be resumed either.
+            if outcome and not (isinstance(outcome, ThreadlineError) and outcome.code == "stream_damaged"):
+                raise outcome
     finally:
         await log.close()
         await log.store.close()

@@ -17,7 +17,7 @@ QUIET_SECONDS = 3.0
 MANY_BLOCKS = 2000  # A stream that is never quiet is compacted when it has this many.
 BLOCK_BYTES = 256 * 1024
 _STREAMS_AT_ONCE = 4
-# A small block is merged again with what follows, unless that would keep it from expiring for much longer.
+# A small block is merged again with what follows, within one period, so that it does not stay young for ever.
 _SMALL_BYTES = 64 * 1024
 _MAX_AGE_GAP_SECONDS = 3600
 
@@ -95,7 +95,7 @@ async def _small_block_before(
     if len(blocks) < 2:
         return None
     (start, stop, written_at, size), (_, _, next_written_at, _) = blocks
-    if stop.position != position or size >= _SMALL_BYTES or next_written_at - written_at > max_age_gap:
+    if stop.position != position or size >= _SMALL_BYTES or next_written_at // max_age_gap > written_at // max_age_gap:
         return None
     return await read_from(transaction, stream, start, max_bytes=1)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from threadline.core.messages import Message, Part
 from threadline.engine.state import fold_answer, load_thread
-from threadline.store import Store, audits
+from threadline.store import Store, audits, threads
 
 
 class Transcript(Struct, kw_only=True):
@@ -43,6 +43,8 @@ async def read_transcript(store: Store, thread_id: str) -> Transcript | None:
     while message_id in others:
         branch.append(others.pop(message_id))
         message_id = branch[-1].parent_id
+    if message_id:
+        raise threads.damaged(thread_id, "transcript")
     return Transcript(
         id=thread.id,
         owner=row.owner or None,

@@ -100,6 +100,13 @@ async def _check_stream(transaction: Transaction, stream: Stream, report: Report
             report.problems += [
                 Problem(stream.name, "table_mismatch", f"{what} differs from the log.") for what in differences
             ]
+        elif row:  # Its messages may be the only copy. Each must be readable, and none that another follows missing.
+            messages, _ = await audits.load_derived(transaction, thread_id)
+            named = {row.thread.head_id, *(message.parent_id for message in messages.values())}
+            report.problems += [
+                Problem(stream.name, "stream_damaged", f"Message {lost!r} is missing.")
+                for lost in sorted(filter(None, named - messages.keys()))
+            ]
 
 
 class _Fold:

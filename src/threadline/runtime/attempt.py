@@ -47,6 +47,7 @@ class Attempt:
         self._steps, self._waits = self._run._steps, self._run._waits
         self._began_at = self._loop.time() - claim.elapsed_seconds
         self._active_at = self._loop.time()
+        self._waiting_since: float | None = None
         self._has_news = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._revoked = False
@@ -94,6 +95,7 @@ class Attempt:
     async def _commit_until_revoked(self) -> None:
         while not self._revoked:
             self._wake.clear()
+            self._discount_waiting()
             if self._has_news:
                 self._has_news = False
                 await self._waits.look_for_answers()
@@ -183,7 +185,16 @@ class Attempt:
             self._buffer.close()
             await self._buffer.until_closed()
 
+    def _discount_waiting(self) -> None:
+        """A run may wait without being set aside, behind a semaphore say. That does not count as time either."""
+        now = self._loop.time()
+        if self._waiting_since is not None:
+            self._began_at += now - self._waiting_since
+            self._active_at = now
+        self._waiting_since = now if self._waits.pending and not self._steps.in_flight else None
+
     def _check_deadlines(self) -> None:
+        self._discount_waiting()
         now, total, idle = self._loop.time(), self._agent.timeout_seconds, self._agent.idle_seconds
         if not self._buffer.is_settled:
             self._active_at = now  # A slow disk is not an idle agent.

@@ -25,6 +25,7 @@ class Scope:
         self.parent = parent
         self.is_step = is_step
         self.has_ended = False
+        self.ended: list[Scope] = []  # Branches beneath it that have run to their end.
         self.idempotency_key: str | None = None
         self.step_count = 0
         self.steering_count = 0  # Since the last step.
@@ -38,6 +39,10 @@ class Scope:
         # Output that an earlier attempt left standing, and that this one must produce again.
         self.expected: deque[Part] = branches.expected.pop(path, deque())
 
+    def take_ended(self) -> list["Scope"]:
+        ended, self.ended = self.ended, []
+        return ended
+
     def lineage(self) -> Iterator["Scope"]:
         scope: Scope | None = self
         while scope:
@@ -49,7 +54,10 @@ current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("th
 
 
 class Branches:
-    def __init__(self, expected: dict[str, deque[Part]], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, expected: dict[str, deque[Part]], on_change: Callable[[], None], end_part: Callable[[Scope], None]
+    ) -> None:
+        self._end_part = end_part
         self.expected = expected
         self.root = Scope(self, "", None)
         self.paths = {""}
@@ -80,7 +88,10 @@ class Branches:
         self.is_open = False
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
-        del self._live[task]
+        scope = self._live.pop(task)
+        if scope.parent and not task.cancelled():
+            self._end_part(scope)
+            scope.parent.ended += [each for each in (scope, *scope.take_ended()) if each.parts or each.steering]
         self._on_change()
 
 
@@ -128,7 +139,7 @@ class _Factory:
 def _is_blocked(task: asyncio.Task[Any], scope: Scope) -> bool:
     """asyncio has no public way to ask what a task awaits, so this looks inside.
 
-    When in doubt the answer is no. That is safe: the run keeps its task while it waits, and goes on in place.
+    When in doubt the answer is no. The run then keeps its task while it waits, and goes on in place.
     """
     if scope.wait:
         return not scope.wait.done()

@@ -19,6 +19,7 @@ class Buffer:
     def __init__(self, notify: Callable[[], None]) -> None:
         self.closed = False
         self.notify = notify  # Wakes the attempt.
+        self.marks: list[bytes] = []  # They commit with the items that they stand for.
         self._items: list[Item] = []
         self._size = 0
         self._only_deltas = True
@@ -70,8 +71,8 @@ class Buffer:
 
     def take(self) -> Batch:
         self._taken += 1
-        batch = Batch(self._taken, self._items, self._only_deltas)
-        self._items, self._size, self._only_deltas = [], 0, True
+        batch = Batch(self._taken, self._items, self._only_deltas, self.marks)
+        self._items, self._size, self._only_deltas, self.marks = [], 0, True, []
         return batch
 
     def confirm(self, batch: Batch) -> None:

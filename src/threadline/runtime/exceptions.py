@@ -9,17 +9,20 @@ from threadline.core.steps import RecordedException
 
 def record(exception: Exception) -> RecordedException:
     text = as_text(str(exception))
-    attributes = {name: value for name, value in vars(exception).items() if _survives_json(value)}
+    attributes = {name: value for name, value in vars(exception).items() if survives_json(value)}
     return RecordedException(
         classes=[_name(kind) for kind in type(exception).__mro__ if issubclass(kind, Exception)],
         text=text,
-        arguments=list(exception.args) if _survives_json(list(exception.args)) else [text],
+        arguments=list(exception.args) if survives_json(list(exception.args)) else [text],
         attributes=through_json(attributes, "An exception"),
+        members=[record(member) for member in exception.exceptions] if isinstance(exception, ExceptionGroup) else [],
     )
 
 
 def revive(recorded: RecordedException) -> Exception:
     """An instance of the nearest class that is loaded. Nothing is imported, and no constructor is run."""
+    if recorded.members:
+        return ExceptionGroup(recorded.text, [revive(member) for member in recorded.members])
     loaded = {_name(kind): kind for kind in _with_subclasses(Exception)}
     exception = Exception(recorded.text)
     for base in (loaded[name] for name in recorded.classes if name in loaded):
@@ -37,7 +40,7 @@ def revive(recorded: RecordedException) -> Exception:
     return exception
 
 
-def _survives_json(value: object) -> bool:
+def survives_json(value: object) -> bool:
     try:
         return bool(through_json(value, "") == value)
     except (TypeError, ValueError):

@@ -3,8 +3,10 @@
 import asyncio
 import hashlib
 import itertools
+import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import msgspec
@@ -17,11 +19,13 @@ from threadline.engine.attempts import Claim
 from threadline.runtime.branches import Branches, Scope
 from threadline.runtime.buffer import Buffer
 
+_GIVE_UP_MARGIN_SECONDS = 1.0
 _ADVICE = (
     "An agent is run again from the top after a crash or a wait, and must do the same as before. Wrap whatever can "
     "differ (model calls, the time, random numbers, reads of outside data) in run.step, and give changed code a new "
     "version."
 )
+_ORDER_ADVICE = " If tasks can start in another order, as they do in asyncio.as_completed, give their steps keys."
 
 
 class Journal:
@@ -30,11 +34,12 @@ class Journal:
     ) -> None:
         self.run_id = claim.run.id
         self.buffer = buffer
-        self.branches = Branches(_expected_output(claim), on_change)
+        self.branches = Branches(_expected_output(claim), on_change, self.end_part)
         self.kept_steering = {place: ids for step in claim.steps for place, ids in step.steering.items()}
         self._fail = fail
         self._unvisited = {step.id: step for step in claim.steps}
         self._ahead = Counter(step.branch for step in claim.steps if _marks_a_place(step))
+        self._marks = Counter(claim.marks)
         self._keys: set[str] = set()
         self._numbers = itertools.count(1)
         self._id_prefix = claim.token[:12]
@@ -59,21 +64,51 @@ class Journal:
         if recorded.label != label:
             self.diverge(f"It came to the {label} where it had recorded the {recorded.label}.")
         if recorded.digest != step.digest:
-            self.diverge(f"It came to the {label} with other arguments than before.")
+            self.diverge(f"It came to the {label} with other arguments than before.{_ORDER_ADVICE * bool(scope.path)}")
         if scope.expected and scope.expected[0]["id"] in recorded.preceding.get(scope.path, ()):
             self.diverge(f"It came to the {label} before writing all that it had written before.")
         self._ahead[recorded.branch] -= _marks_a_place(recorded)
         return recorded
 
     def record(self, scope: Scope, step: Step) -> None:
-        """Saves a step, and with it whatever its branch and that branch's ancestors produced before it."""
-        for outer in scope.lineage():
+        """Saves a step, and with it whatever was produced before it by its branch, by that branch's ancestors, and by
+        the branches of theirs that have ended.
+        """
+        for outer in [each for ancestor in scope.lineage() for each in (ancestor, *ancestor.take_ended())]:
             closed = [part_id for part_id in outer.parts if not outer.open_kind or part_id != outer.open_part_id]
             if closed:
                 step.preceding = step.preceding | {outer.path: [*step.preceding.get(outer.path, ()), *closed]}
                 del outer.parts[: len(closed)]
             step.steering, outer.steering = step.steering | outer.steering, {}
         self.buffer.add(replace(step))
+
+    def is_new(self, effect: bytes) -> bool:
+        """For what cannot be withdrawn. Outside steps, a replay passes over each that an earlier attempt stored."""
+        if self.branches.current().is_step or self.buffer.closed:
+            return True
+        mark = hashlib.blake2b(effect, digest_size=8).digest()
+        if self._marks[mark]:
+            self._marks[mark] -= 1
+            return False
+        self.buffer.marks.append(mark)
+        return True
+
+    @contextmanager
+    def noting_a_give_up(self, scope: Scope, step: Step) -> Iterator[None]:
+        """Records that the agent cancelled the step. A run that is being stopped or set aside records nothing."""
+        began_at = time.monotonic()
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not step.done:
+                step.given_up_after_seconds = time.monotonic() - began_at
+                self.record(scope, step)
+            raise
+
+    async def await_the_same_give_up(self, step: Step) -> None:
+        """The timeout or race that ended the step before is given the time to end it again."""
+        if step.given_up_after_seconds is not None:
+            await asyncio.sleep(step.given_up_after_seconds * 1.1 + _GIVE_UP_MARGIN_SECONDS)
 
     def end_part(self, scope: Scope) -> None:
         if scope.open_kind:

@@ -85,7 +85,7 @@ class Run:
         if not all(type(count) is int for count in counts.values()):
             raise TypeError(f"Usage is counted in integers, not {counts!r}.")
         await self._buffer.room()
-        if not self._journal.is_replaying(self._journal.branches.current()):
+        if self._journal.is_new(repr(counts).encode()):
             self._buffer.add(e.RunUsage(run_id=self.id, usage=through_json(counts, "Usage")))
 
     async def steering(self) -> list[Message]:

@@ -57,25 +57,31 @@ class Steps:
         self._checkpoint = checkpoint
 
     async def step(
-        self, function: Callable[[], Any], name: str, key: str | None, retries: int, timeout_seconds: float | None
+        self, function: functools.partial[Any], name: str, key: str | None, retries: int, timeout_seconds: float | None
     ) -> Any:
         scope = self._journal.branches.current()
         if scope.is_step:  # It is part of the step around it, which is recorded whole.
             return through_json(
                 await _with_retries(lambda: self._invoke(function), name, retries, timeout_seconds), name
             )
-        step = self._journal.visit(scope, f"step {name}", key)
+        # Tasks that start in another order would take each other's results. Their arguments show that.
+        arguments = list(filter(exceptions.survives_json, function.args)) if scope.path and key is None else None
+        step = self._journal.visit(scope, f"step {name}", key, arguments or None)
         if step.done:
             return _replay(step)
-        async with self._executing(name):
-            self._buffer.add(e.StepStarted(run_id=self._run_id, step_id=step.id, name=name))
-            return await self._execute(scope, step, name, function, retries, timeout_seconds)
+        await self._journal.await_the_same_give_up(step)
+        with self._journal.noting_a_give_up(scope, step):
+            async with self._executing(name):
+                self._buffer.add(e.StepStarted(run_id=self._run_id, step_id=step.id, name=name))
+                return await self._execute(scope, step, name, function, retries, timeout_seconds)
 
     async def call(self, tool: Tool[..., Any], arguments: dict[str, Any], key: str | None) -> Any:
         scope = self._journal.branches.current()
         step = self._journal.visit(scope, f"tool {tool.name}", key, arguments)
         if step.acting and not step.done and not tool.repeatable:
             self._end_unfinished(scope, step, "outcome_unknown")
+        if step.ending:
+            await self._journal.await_the_same_give_up(step)
         if step.done:
             return _replay(step)
         if tool.approval and not step.acting:
@@ -91,8 +97,9 @@ class Steps:
                 self._buffer.add(
                     e.StepStarted(run_id=self._run_id, step_id=step.id, name=tool.name, part_id=step.part_id)
                 )
-                await self._buffer.committed()  # The intent is on disk before the tool can act.
-                return await self._execute(scope, step, tool.name, functools.partial(tool.function, **arguments))
+                with self._journal.noting_a_give_up(scope, step):
+                    await self._buffer.committed()  # The intent is on disk before the tool can act.
+                    return await self._execute(scope, step, tool.name, functools.partial(tool.function, **arguments))
         except asyncio.CancelledError:
             if step.acting and not step.done:  # The agent gave up on the call, by a timeout of its own perhaps.
                 self._end_unfinished(scope, step, "outcome_unknown")
@@ -172,9 +179,8 @@ class Steps:
 
         failure = None
         try:
-            step.result = through_json(
-                await _with_retries(one_try, name, retries, timeout_seconds), f"The result of {name}"
-            )
+            result = await _with_retries(one_try, name, retries, timeout_seconds)
+            step.result = through_json(result, f"{name} ran to its end, but cannot be recorded. Its result")
         except asyncio.CancelledError:
             self._withdraw(tries[-1])
             raise

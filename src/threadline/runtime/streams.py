@@ -20,5 +20,5 @@ class RunStream:
         line = msgspec.json.encode(through_json(message, "A stream's message")) + b"\n"
         journal = self._journal
         await journal.buffer.room()
-        if not journal.is_replaying(journal.branches.current()):
+        if journal.is_new(self.name.encode() + b" " + line):
             journal.buffer.add_message(self.name, line)

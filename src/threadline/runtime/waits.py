@@ -12,9 +12,6 @@ from threadline.runtime.branches import Scope
 from threadline.runtime.journal import Journal
 from threadline.runtime.retries import persistently
 
-# How long a wait that lost a race is given to lose it again on a replay, before it is asked anew.
-_RACE_SECONDS = 0.1
-
 
 class Waits:
     def __init__(self, journal: Journal, claim: Claim, reads: Reads, on_change: Callable[[], None]) -> None:
@@ -32,7 +29,7 @@ class Waits:
         closing = self._closings.get(step.request_id)
         if closing is None or closing.outcome != "unanswered":
             return False
-        await asyncio.sleep(_RACE_SECONDS)
+        await self._journal.await_the_same_give_up(step)
         return True
 
     def open(self, scope: Scope, step: Step, kind: e.RequestKind, **details: Any) -> None:
@@ -52,7 +49,8 @@ class Waits:
         scope.wait = self.pending[request_id] = asyncio.get_running_loop().create_future()
         self._on_change()
         try:
-            return await self.pending[request_id]
+            with self._journal.noting_a_give_up(scope, step):
+                return await self.pending[request_id]
         except asyncio.CancelledError:
             self._journal.buffer.add(lambda _, decision: decision.abandon(request_id))
             raise

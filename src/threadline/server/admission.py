@@ -10,6 +10,7 @@ from threadline.core.limits import MAX_BODY_BYTES, MIB
 
 MAX_WAITING_WRITES = 4096
 MAX_WAITING_BYTES = 64 * MIB
+_SMALL_BYTES = 4096  # A stop gets through while large uploads use up the rest.
 
 
 class Admission:
@@ -21,9 +22,9 @@ class Admission:
 
     @contextmanager
     def admit(self, request: Request) -> Iterator[None]:
-        unknown = MIB if "transfer-encoding" in request.headers else 0
+        unknown = MAX_BODY_BYTES if "transfer-encoding" in request.headers else 0
         size = min(int(request.headers.get("content-length", unknown)), MAX_BODY_BYTES)
-        if self._count >= MAX_WAITING_WRITES or self._bytes + size > MAX_WAITING_BYTES:
+        if self._count >= MAX_WAITING_WRITES or (size > _SMALL_BYTES and self._bytes + size > MAX_WAITING_BYTES):
             raise ThreadlineError("overloaded", "Writes are arriving faster than the disk takes them. Send this again.")
         self._count, self._bytes = self._count + 1, self._bytes + size
         try:

@@ -32,7 +32,9 @@ def hold_back_partial_character(page: Page) -> bool:
     """A writer may cut a character across two appends. Half of one in a frame would reach the reader as garbage."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
     decoder.decode(page.data[-3:])
-    if page.closed or not (partial := decoder.getstate()[0]):
+    partial = decoder.getstate()[0]
+    # If more is stored and yet nothing came with the half, what follows is damaged. The next read must say so.
+    if page.closed or not partial or (partial == page.data and not page.up_to_date):
         return False
     page.data, page.stop, _ = split(page.data, page.start, page.stop.position - len(partial), is_binary=True)
     return True

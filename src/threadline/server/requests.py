@@ -17,6 +17,7 @@ from threadline.store.threads import NEWEST, Cursor
 _DEFAULT_LIMIT = 50
 _MAX_LIMIT = 1000
 _MAX_WAIT_SECONDS = 300
+_BODY_SILENCE_SECONDS = 30
 
 
 def path_id(request: Request, name: str) -> str:
@@ -27,13 +28,18 @@ async def body(request: Request) -> bytes:
     """Stops reading as soon as the limit is passed."""
     chunks, size = [], 0
     if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > MAX_BODY_BYTES:
-                break
-        else:
-            return b"".join(chunks)
+        try:
+            async with asyncio.timeout(_BODY_SILENCE_SECONDS) as silence:
+                async for chunk in request.stream():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    if size > MAX_BODY_BYTES:
+                        break
+                    silence.reschedule(asyncio.get_running_loop().time() + _BODY_SILENCE_SECONDS)
+                else:
+                    return b"".join(chunks)
+        except TimeoutError:
+            raise ClientDisconnect from None
     raise ThreadlineError("too_large", f"A request's body is limited to {MAX_BODY_BYTES:,} bytes.")
 
 

@@ -42,5 +42,9 @@ async def list_thread_ids(transaction: Transaction, *, only_active: bool = False
     return [row[0] for row in await transaction.fetch(f"SELECT id FROM threads {condition} ORDER BY id")]
 
 
+async def has_live_workers(transaction: Transaction) -> bool:
+    return bool(await transaction.fetch("SELECT 1 FROM workers WHERE expires_at > $1", await transaction.now()))
+
+
 async def drop_signals(transaction: Transaction) -> None:
     await transaction.execute_script("DELETE FROM signals")

@@ -1,4 +1,4 @@
-"""Queries on what a replay needs: the active run's steps, and how requests closed."""
+"""Queries on what a replay needs: the active run's steps and marks, and how requests closed."""
 
 import msgspec
 
@@ -17,8 +17,18 @@ async def load_steps(transaction: Transaction, thread_id: str) -> list[Step]:
     return [msgspec.json.decode(record, type=Step) for (record,) in rows]
 
 
-def clear_steps(writes: Writes, thread_id: str) -> None:
-    writes.append(("DELETE FROM steps WHERE thread_id = $1", (thread_id,)))
+def save_marks(writes: Writes, thread_id: str, marks: list[bytes]) -> None:
+    if marks:
+        writes.append(("INSERT INTO marks VALUES ($1, $2)", (thread_id, msgspec.msgpack.encode(marks))))
+
+
+async def load_marks(transaction: Transaction, thread_id: str) -> list[bytes]:
+    rows = await transaction.fetch("SELECT digests FROM marks WHERE thread_id = $1", thread_id)
+    return [mark for (digests,) in rows for mark in msgspec.msgpack.decode(digests)]
+
+
+def clear(writes: Writes, thread_id: str) -> None:
+    writes += [(f"DELETE FROM {table} WHERE thread_id = $1", (thread_id,)) for table in ("steps", "marks")]
 
 
 def insert_closing(writes: Writes, thread_id: str, event: RequestClosed) -> None:

@@ -122,6 +122,13 @@ MIGRATIONS = [
         PRIMARY KEY (thread_id, id)
     );
 
+    -- Digests of the active run's stream messages and usage, so that a replay does not store them again.
+    CREATE TABLE marks (
+        thread_id TEXT NOT NULL,
+        digests BYTEA NOT NULL
+    );
+    CREATE INDEX marks_by_thread ON marks (thread_id);
+
     -- Requests that have closed. Open ones are part of their thread's state.
     CREATE TABLE requests (
         thread_id TEXT NOT NULL,

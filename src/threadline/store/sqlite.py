@@ -24,6 +24,8 @@ from threadline.store.base import Corrupt, Row, storage_unavailable
 APPLICATION_ID = int.from_bytes(b"Thrd")
 
 _RECLAIM_PAGES = 512
+_MAX_WAL_BYTES = 32 * 1024 * 1024
+_WAL_RESET_SECONDS = 1.0
 _UNAVAILABLE = (apsw.FullError, apsw.IOError, apsw.BusyError, apsw.CantOpenError, apsw.ReadOnlyError)
 _WRITER_SETTINGS = """
     PRAGMA auto_vacuum = INCREMENTAL;
@@ -72,6 +74,11 @@ class SqliteStore:
         self._write_lock = asyncio.Lock()
         self._committer = resources.enter_context(ThreadPoolExecutor(1, "threadline-commit"))
         self._idle_readers: list[apsw.Connection] = []
+        self._reader_count = 0
+        self._reads_may_begin = asyncio.Event()
+        self._reads_may_begin.set()
+        self._wal = Path(f"{path}-wal")
+        self._wal_limit = _MAX_WAL_BYTES
 
     def __str__(self) -> str:
         return str(self._path)
@@ -105,6 +112,7 @@ class SqliteStore:
 
     @asynccontextmanager
     async def read(self) -> AsyncIterator[_Transaction]:
+        await self._reads_may_begin.wait()
         try:
             connection = self._idle_readers.pop() if self._idle_readers else self._connect_reader()
             try:
@@ -120,6 +128,8 @@ class SqliteStore:
     async def write(self) -> AsyncIterator[_Transaction]:
         async with self._write_lock:
             try:
+                if self._wal.stat().st_size > self._wal_limit:
+                    await self._reset_wal()
                 self._writer.execute("BEGIN IMMEDIATE")
                 yield _Transaction(self._writer)
                 await self._in_thread("COMMIT")
@@ -164,6 +174,19 @@ class SqliteStore:
         """A consistent copy, without the free space, while another process goes on writing."""
         await self._in_thread("VACUUM INTO ?", str(target))
 
+    async def _reset_wal(self) -> None:
+        """The write-ahead log restarts only when no one is reading it, which reads that overlap never allow."""
+        self._reads_may_begin.clear()
+        try:
+            deadline = time.monotonic() + _WAL_RESET_SECONDS
+            while len(self._idle_readers) < self._reader_count and time.monotonic() < deadline:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+            await self._in_thread("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            self._reads_may_begin.set()
+        # A backup in another process may still be reading. Then the next try is not at once.
+        self._wal_limit = self._wal.stat().st_size + _MAX_WAL_BYTES
+
     async def _in_thread(self, sql: str, *parameters: Any) -> list[Any]:
         statement = self._committer.submit(lambda: self._writer.execute(sql, parameters).fetchall())
         try:
@@ -175,6 +198,7 @@ class SqliteStore:
 
     def _connect_reader(self) -> apsw.Connection:
         connection = apsw.Connection(str(self._path), flags=apsw.SQLITE_OPEN_READONLY)
+        self._reader_count += 1
         return self._resources.enter_context(closing(connection))
 
 

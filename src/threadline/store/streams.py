@@ -1,11 +1,12 @@
 """Queries on streams and their blocks."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from threadline.store.base import Row, Transaction, Writes
+from threadline.store.base import Corrupt, Row, Transaction, Writes
 
 
 class Offset(NamedTuple):
@@ -92,6 +93,17 @@ def insert_block(writes: Writes, stream: Stream, block: Block, now: float) -> No
 
 def delete_blocks(writes: Writes, stream: Stream, through: int) -> None:
     writes.append(("DELETE FROM blocks WHERE stream_id = $1 AND stop <= $2", (stream.id, through)))
+
+
+async def salvage_blocks(transaction: Transaction, stream: Stream, after: int) -> Sequence[Row]:
+    """The next block that is not on a damaged page of the database, if the index can still find one."""
+    next_stop = "SELECT min(stop) FROM blocks WHERE stream_id = $1 AND stop > $2"
+    block = "SELECT start, start_crc, stop, stop_crc, compressed, data FROM blocks WHERE stream_id = $1 AND stop = $2"
+    with suppress(Corrupt):
+        while after := (await transaction.fetch(next_stop, stream.id, after))[0][0]:
+            with suppress(Corrupt):
+                return await transaction.fetch(block, stream.id, after)
+    return []
 
 
 async def load_blocks(transaction: Transaction, stream: Stream, after: int, max_bytes: int) -> Sequence[Row]:

@@ -1,6 +1,6 @@
 """Queries on threads and their receipts."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 import msgspec
 from msgspec import Struct
@@ -104,19 +104,27 @@ def save(writes: Writes, row: ThreadRow) -> None:
 async def list_summaries(transaction: Transaction, owner: str, before: Cursor, limit: int) -> list[ThreadSummary]:
     rows = await transaction.fetch(
         """
-        SELECT summary FROM threads WHERE owner = $1 AND listed_at IS NOT NULL AND (listed_at, id) < ($2, $3)
+        SELECT id, listed_at, summary FROM threads
+        WHERE owner = $1 AND listed_at IS NOT NULL AND (listed_at, id) < ($2, $3)
         ORDER BY listed_at DESC, id DESC LIMIT $4
         """,
         owner,
         *before,
         limit,
     )
-    return [msgspec.json.decode(summary, type=ThreadSummary) for (summary,) in rows]
+    return [_summary(*row) for row in rows]
+
+
+def _summary(thread_id: str, listed_at: int, stored: bytes) -> ThreadSummary:
+    try:
+        return msgspec.json.decode(stored, type=ThreadSummary)
+    except (msgspec.DecodeError, TypeError, UnicodeDecodeError):  # One damaged row must not hide the other threads.
+        return ThreadSummary(thread_id, None, "", None, 0, None, datetime.fromtimestamp(listed_at / 1e6, UTC))
 
 
 def erase(writes: Writes, thread_id: str) -> None:
     """Removes all that is derived from a thread. Its own row stays as the tombstone."""
-    for table in ("receipts", "runs", "messages", "steps", "requests"):
+    for table in ("receipts", "runs", "messages", "steps", "marks", "requests"):
         writes.append((f"DELETE FROM {table} WHERE thread_id = $1", (thread_id,)))
 
 

@@ -47,7 +47,7 @@ class _Transaction:
     async def fetch(self, sql: str, *parameters: Any) -> Sequence[Row]:
         try:
             rows: Sequence[Row] = await self._connection.fetch(sql, *parameters)
-        except (asyncpg.DataCorruptedError, asyncpg.IndexCorruptedError) as error:
+        except (asyncpg.DataCorruptedError, asyncpg.IndexCorruptedError, asyncpg.InFailedSQLTransactionError) as error:
             raise Corrupt(str(error)) from error
         return rows
 
