@@ -3,8 +3,10 @@ import os
 
 import pytest
 
+from tests.support.browser import find_chromium, launch
 from tests.support.node import Node
 from tests.support.postgres import Cluster, Missing
+from tests.support.proxy import Proxy
 from tests.support.servers import Processes, serve
 from tests.support.stage import Stage, echo
 from threadline import App
@@ -87,3 +89,24 @@ async def node():
         node = Node()
     yield node
     await node.close()
+
+
+@pytest.fixture
+async def proxy(api):
+    async with Proxy(api.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+async def chromium():
+    with needing_binaries():
+        path = find_chromium()
+    async with launch(path) as browser:
+        yield browser
+
+
+@pytest.fixture
+async def browser(chromium):
+    """A fresh profile. Its pages are tabs that share storage."""
+    async with await chromium.new_context() as context:
+        yield context
