@@ -109,7 +109,7 @@ async def test_a_result_passes_through_json_the_first_time_and_stays_out_of_the_
 
     async def agent(run):
         seen.append(await run.step(private))
-        with pytest.raises(TypeError, match="The result of object must be JSON"):
+        with pytest.raises(TypeError, match="object ran to its end, but cannot be recorded"):
             await run.step(object)
 
     run = await run_to_end(agent, {"before": "object"})

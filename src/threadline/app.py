@@ -13,6 +13,7 @@ from threadline.core.commands import IfBusy, Receipt, parse_command
 from threadline.core.errors import StartupError, ThreadlineError
 from threadline.core.limits import through_json
 from threadline.core.messages import Part
+from threadline.engine.session import Authorize
 from threadline.node import Node, Settings, start_node
 from threadline.runtime.agent import Agent, AgentFunction, Agents, AgentSettings
 from threadline.server.responses import problem_response
@@ -27,6 +28,7 @@ class App:
     `db` is a SQLite file or a `postgresql://` URL. It defaults to `$THREADLINE_DB`, then to `threadline.db`.
     `default_agent` answers a send that names none, and defaults to the first agent declared.
     `authenticate` takes a Starlette request and returns the user's id, or None to refuse it.
+    `authorize(user, action, thread)` says whether someone other than a thread's owner may read, write or delete it.
     """
 
     def __init__(
@@ -35,10 +37,12 @@ class App:
         db: str | os.PathLike[str] | None = None,
         default_agent: str | None = None,
         authenticate: Authenticate | None = None,
+        authorize: Authorize | None = None,
     ) -> None:
         self._db = None if db is None else os.fspath(db)
         self._default_agent = default_agent
         self._authenticate = authenticate
+        self._authorize = authorize
         self._agents: list[Agent] = []
         self._node: Node | None = None
 
@@ -100,6 +104,8 @@ class App:
             await Router(lifespan=self.lifespan)(scope, receive, send)
         elif self._node:
             await self._node.api.asgi(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
         else:
             await problem_response(_not_started())(scope, receive, send)
 
@@ -117,7 +123,7 @@ class App:
         if default_agent not in names:
             raise StartupError(f"default_agent is {default_agent!r}, but the app has only: {', '.join(names)}.")
         try:
-            async with start_node(settings, agents, default_agent, self._authenticate) as self._node:
+            async with start_node(settings, agents, default_agent, self._authenticate, self._authorize) as self._node:
                 yield self._node
         finally:
             self._node = None

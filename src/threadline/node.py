@@ -13,6 +13,7 @@ from threadline.core.durations import parse_retention
 from threadline.core.errors import StartupError
 from threadline.engine import Engine
 from threadline.engine.commands import Catalog
+from threadline.engine.session import Authorize
 from threadline.log.commits import Log
 from threadline.maintenance.housekeeping import housekeeping
 from threadline.runtime.agent import Agents
@@ -75,7 +76,11 @@ class Node:
 
 @asynccontextmanager
 async def start_node(
-    settings: Settings, agents: Agents, default_agent: str, authenticate: Authenticate | None
+    settings: Settings,
+    agents: Agents,
+    default_agent: str,
+    authenticate: Authenticate | None,
+    authorize: Authorize | None,
 ) -> AsyncIterator[Node]:
     async with AsyncExitStack() as stack:
         store = await open_store(settings.db)
@@ -92,7 +97,10 @@ async def start_node(
             stack.push_async_callback(worker.close, settings.drain_seconds)
         await stack.enter_async_context(housekeeping(engine, settings.retention_seconds))
         node = Node(
-            settings, engine, Api(engine, authenticate, settings.long_poll_seconds, settings.cors_origins), worker
+            settings,
+            engine,
+            Api(engine, authenticate, authorize, settings.long_poll_seconds, settings.cors_origins),
+            worker,
         )
         stack.enter_context(on_shutdown_signal(node.drain))
         yield node

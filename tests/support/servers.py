@@ -25,7 +25,8 @@ ENVIRONMENT = {
 @contextlib.asynccontextmanager
 async def serve_asgi(asgi):
     """Yields the URL. uvicorn's own loop is left out, because it polls and takes over the signals."""
-    config = uvicorn.Config(asgi, lifespan="off", ws="none", log_config=None, access_log=False)
+    sockets = {"ws": "websockets-sansio", "ws_per_message_deflate": False}
+    config = uvicorn.Config(asgi, lifespan="off", log_config=None, access_log=False, **sockets)
     config.load()
     state = uvicorn.server.ServerState()
     listener = await asyncio.get_running_loop().create_server(

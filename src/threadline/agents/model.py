@@ -6,11 +6,9 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from threadline.agents.prompts import chat_prompt
 from threadline.core.errors import RunFailed
 from threadline.core.limits import check_url
-from threadline.core.messages import Message
 from threadline.runtime.run import Run
 
 if TYPE_CHECKING:
@@ -69,7 +67,7 @@ def chat_model(
 
     async def call_model(run: Run) -> None:
         try:
-            finish_reason = await stream_answer(run, _prompt(system, await run.history(history_limit)))
+            finish_reason = await stream_answer(run, await chat_prompt(run, system, history_limit))
         except TimeoutError:
             raise RunFailed(f"The model produced nothing for {stall_seconds:g} s.", code="model_stalled") from None
         except openai.APIConnectionError as error:
@@ -104,23 +102,3 @@ async def _write_chunk(run: Run, chunk: "ChatCompletionChunk") -> bool:
     if text := delta.content or delta.refusal:
         await run.write(text)
     return bool(reasoning or text)
-
-
-def _prompt(system: str | None, history: list[Message]) -> list[dict[str, str]]:
-    """Many chat templates demand that roles alternate from the user's, so neighbours of one role are joined."""
-    prompt: list[dict[str, str]] = []
-    for message in history:
-        content = _content(message)
-        if not content.strip() or (not prompt and message.role != "user"):
-            continue
-        if prompt and prompt[-1]["role"] == message.role:
-            prompt[-1]["content"] += "\n\n" + content
-        else:
-            prompt.append({"role": message.role, "content": content})
-    return [{"role": "system", "content": system}, *prompt] if system else prompt
-
-
-def _content(message: Message) -> str:
-    if message.role == "assistant":
-        return message.text
-    return "\n\n".join(p["text"] if "text" in p else msgspec.json.encode(p["data"]).decode() for p in message.parts)

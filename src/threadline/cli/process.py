@@ -20,6 +20,7 @@ from threadline.cli.loading import load_app
 from threadline.cli.terminal import fail, note
 from threadline.core.durations import parse_retention
 from threadline.core.errors import StartupError
+from threadline.core.limits import MAX_BODY_BYTES
 from threadline.node import Node, Settings
 from threadline.store import is_postgres
 
@@ -101,7 +102,9 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             lifespan="off",
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=2 * MAX_BODY_BYTES,  # A command that is somewhat too large gets a refusal that says so.
+            ws_per_message_deflate=False,
             access_log=False,
             log_config=None,
             server_header=False,

@@ -30,6 +30,15 @@ class _DataPart(_Strict, tag="data", kw_only=True):
     data: Any
 
 
+class _FilePart(_Strict, tag="file", kw_only=True):
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$", max_length=64)]
+    media_type: Annotated[str, Meta(pattern=r"^[!-~]+/[ -~]+$", max_length=255)]
+    name: Annotated[str, Meta(max_length=1000)] | None = None
+
+
+_UserPart = _TextPart | _DataPart | _FilePart
+
+
 class _Command(_Strict, kw_only=True):
     id: str
 
@@ -56,7 +65,7 @@ class _NamesRun(_Command, kw_only=True):
 
 class Send(_Command, tag="send", kw_only=True):
     text: str | None = None
-    parts: list[_TextPart | _DataPart] | None = None
+    parts: list[_UserPart] | None = None
     agent: str | None = None
     message_id: str | None = None
     context: Any = None
@@ -80,7 +89,7 @@ class Cancel(_NamesRun, tag="cancel", kw_only=True):
 
 class EditQueued(_NamesRun, tag="edit_queued", kw_only=True):
     text: str | None = None
-    parts: list[_TextPart | _DataPart] | None = None
+    parts: list[_UserPart] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -132,7 +141,7 @@ class Regenerate(_Branches, tag="regenerate"):
 
 class RewriteMessage(_Branches, tag="rewrite_message", kw_only=True):
     text: str | None = None
-    parts: list[_TextPart | _DataPart] | None = None
+    parts: list[_UserPart] | None = None
     new_message_id: str | None = None
 
     def __post_init__(self) -> None:
@@ -182,7 +191,7 @@ class StartRun(_Strict, kw_only=True):
     agent: str | None = None
     input: Any = UNSET
     text: str | None = None
-    parts: list[_TextPart | _DataPart] | None = None
+    parts: list[_UserPart] | None = None
     context: Any = None
 
     def as_send(self, run_id: str) -> Send:

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 STATUS_BY_CODE = {
+    "checksum_mismatch": 400,
     "empty_message": 400,
     "invalid_command": 400,
     "invalid_id": 400,
@@ -10,8 +11,11 @@ STATUS_BY_CODE = {
     "malformed_json": 400,
     "unknown_agent": 400,
     "unauthenticated": 401,
+    "token_expired": 401,
+    "forbidden": 403,
     "producer_fenced": 403,
     "command_not_found": 404,
+    "file_not_found": 404,
     "message_not_found": 404,
     "request_not_found": 404,
     "route_not_found": 404,
@@ -120,6 +124,10 @@ def thread_deleted(thread_id: str) -> ThreadlineError:
 
 def stream_not_found() -> ThreadlineError:
     return ThreadlineError("stream_not_found", "There is no such stream. A PUT creates it.")
+
+
+def file_not_found(sha256: str) -> ThreadlineError:
+    return ThreadlineError("file_not_found", f"There is no file {sha256}. PUT it to /v1/files first.")
 
 
 def run_not_found(run_id: str) -> ThreadlineError:

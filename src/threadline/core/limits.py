@@ -11,6 +11,7 @@ from threadline.core.errors import ThreadlineError
 MIB = 1024 * 1024
 MAX_BODY_BYTES = 4 * MIB
 MAX_EVENT_BYTES = 16 * MIB
+MAX_FILE_BYTES = 20 * MIB
 MAX_FORK_BYTES = 64 * MIB
 MAX_JSON_DEPTH = 64
 MAX_METADATA_BYTES = 64 * 1024

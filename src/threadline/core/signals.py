@@ -24,6 +24,10 @@ class CancelChild(Struct, tag="cancel"):
     child_run_id: str
 
 
+class DeleteChild(Struct, tag="delete"):
+    child_run_id: str
+
+
 class ChildFinished(Struct, tag="finished"):
     child_run_id: str
     parent: Parent
@@ -33,4 +37,4 @@ class ChildFinished(Struct, tag="finished"):
     message_id: str | None
 
 
-Signal = StartChild | CancelChild | ChildFinished
+Signal = StartChild | CancelChild | DeleteChild | ChildFinished

@@ -3,6 +3,7 @@
 from threadline.engine.attempts import Attempts
 from threadline.engine.change import ThreadCommits
 from threadline.engine.commands import Catalog, Commands
+from threadline.engine.files import Files
 from threadline.engine.following import Following
 from threadline.engine.reads import Reads
 from threadline.engine.relay import Relay
@@ -13,6 +14,8 @@ from threadline.log.commits import Log
 class Engine:
     def __init__(self, log: Log, catalog: Catalog, claim_seconds: float) -> None:
         self.log = log
+        self.catalog = catalog
+        self.files = Files(log)
         self.commits = ThreadCommits(log)
         self.commands = Commands(self.commits, catalog, claim_seconds)
         self.attempts = Attempts(self.commits)

@@ -8,13 +8,14 @@ import msgspec
 
 from threadline.core.answer import Answer
 from threadline.core.decision import Decision
-from threadline.core.events import RequestClosed, encode_events
+from threadline.core.events import RequestClosed, RunSpawned, encode_events
 from threadline.core.schedule import Schedule
+from threadline.core.signals import DeleteChild
 from threadline.core.thread import Thread
 from threadline.engine.state import Pen, fold_answer, load_row, log_name, pen_of, run_stream_name
 from threadline.log.change import Change
 from threadline.log.commits import Log
-from threadline.store import journal, messages, runs, signals, threads, writable
+from threadline.store import files, journal, messages, runs, signals, threads, writable
 from threadline.store.threads import ThreadRow
 
 _T = TypeVar("_T")
@@ -59,6 +60,8 @@ class ThreadChange:
             # The last events stay, for live readers on any process. They hold nothing that a user wrote.
             change.discard_through(change.touch().tail)
             threads.erase(change.writes, thread.id)
+            await files.unlink_all(self.transaction, change.writes, thread.id)
+            decision.signals += map(DeleteChild, await threads.list_children(self.transaction, thread.id))
             for name in await writable.list_names(self.transaction, thread.id):
                 (await change.companion(name)).remove()
         else:
@@ -85,6 +88,8 @@ class ThreadChange:
         for event in self.decision.events:
             if type(event) is RequestClosed:
                 journal.insert_closing(writes, self.thread.id, event)
+            elif type(event) is RunSpawned:
+                threads.insert_child(writes, self.thread.id, event.child_run_id)
         for run in self.decision.changed_runs.values():
             for name in run.streams if run.finished_at else ():
                 (await self.run_stream(run.id, name)).close()

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Collection
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from threadline.core import commands as c
@@ -12,8 +13,9 @@ from threadline.core.errors import ThreadlineError, thread_not_found
 from threadline.core.limits import check_id
 from threadline.core.signals import StartChild
 from threadline.engine.change import ThreadChange, ThreadCommits
+from threadline.engine.files import find_attachments
 from threadline.engine.state import check_access
-from threadline.store import journal, messages, runs, threads
+from threadline.store import files, journal, messages, runs, threads
 from threadline.store.threads import StoredReceipt
 
 _Answer = c.Receipt | ThreadlineError
@@ -32,9 +34,12 @@ class Commands:
         self._catalog = catalog
         self._claim_seconds = claim_seconds
 
-    async def submit(self, thread_id: str, command: c.Command, user: str | None) -> c.Receipt:
-        """The command's receipt, once it is on disk. A refusal is raised."""
-        return await self._submit(check_id(thread_id, "thread id"), command, user, self._facts(user))
+    async def submit(
+        self, thread_id: str, command: c.Command, user: str | None, *, owner: str | None = None
+    ) -> c.Receipt:
+        """The command's receipt, once it is on disk. A refusal is raised. `user` may be acting for an `owner`."""
+        owner = user if owner is None else owner
+        return await self._submit(check_id(thread_id, "thread id"), command, owner, self._facts(user))
 
     async def start_run(self, request: c.StartRun, user: str | None) -> c.Receipt:
         run_id = f"run_{uuid.uuid4().hex}" if request.id is None else request.id
@@ -59,6 +64,16 @@ class Commands:
 
         await self._commits.commit(check_id(thread_id, "thread id"), work)
 
+    async def delete_child(self, run_id: str, owner: str) -> None:
+        """It may overtake the child's start, which then finds the tombstone."""
+
+        async def work(locked: ThreadChange) -> None:
+            if not locked.thread.deleted:
+                locked.decision.delete()
+                await locked.save()
+
+        await self._commits.commit(c.thread_of_run(run_id), work, owner=owner)
+
     def _facts(self, user: str | None) -> Facts:
         return Facts(default_agent=self._catalog.default, claim_seconds=self._claim_seconds, user=user)
 
@@ -77,6 +92,7 @@ class Commands:
                 return _repeat(stored, command.id, fingerprint)
             if locked.thread.seq == 0:
                 locked.row.listed = known.new_run_id is None
+                locked.row.parent_thread_id = known.parent.thread_id if known.parent else None
             return await self._carry_out(locked, command, fingerprint, replace(known))
 
         answer = await self._commits.commit(thread_id, work, owner=user)
@@ -92,9 +108,13 @@ class Commands:
             raise thread_not_found(thread_id)
         await _look_up(locked, command, facts)
         self._check_agent(command, facts)
+        parts = isinstance(command, c.Send | c.EditQueued | c.RewriteMessage) and command.parts
+        attachments = await find_attachments(locked, msgspec.to_builtins(parts), facts.user) if parts else []
         answer: _Answer
         try:
             answer = decide(locked.decision, command, facts)
+            for sha256 in attachments:
+                files.link(writes, thread_id, facts.user or "", sha256)
         except ThreadlineError as refusal:
             assert not locked.decision.events
             answer = _as_receipt(refusal, command.id)

@@ -6,7 +6,7 @@ from threadline.core import requests
 from threadline.core.commands import Cancel, thread_of_run
 from threadline.core.errors import ThreadlineError
 from threadline.core.events import RunError
-from threadline.core.signals import CancelChild, ChildFinished, StartChild
+from threadline.core.signals import CancelChild, ChildFinished, DeleteChild, StartChild
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.engine.commands import Commands
 from threadline.engine.state import log_name
@@ -29,6 +29,8 @@ class Relay:
                 case CancelChild():  # By command id, so that it can overtake the start.
                     cancel = Cancel(id="cancelled-with-parent", command_id=signal.child_run_id)
                     await self._commands.submit(thread_of_run(signal.child_run_id), cancel, pending.owner)
+                case DeleteChild():
+                    await self._commands.delete_child(signal.child_run_id, pending.owner)
                 case ChildFinished():
                     await self._tell_parent(signal)
         except ThreadlineError as refusal:

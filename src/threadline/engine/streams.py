@@ -40,14 +40,14 @@ class Written(NamedTuple):
 
 
 class StreamReader(Reader):
-    def __init__(self, log: Log, name: str, user: str | None, stream: Stream, *, renews: bool) -> None:
+    def __init__(self, log: Log, name: str, user: str | None, stream: Stream) -> None:
         super().__init__(log.readers, name)
         self.settings = settings_of(stream)
         self.content_type = self.settings.content_type
         self._log = log
         self._user = user
         self._stream_id = stream.id
-        self._renew_at = 0.0 if renews and self.settings.ttl_seconds else float("inf")
+        self._renew_at = 0.0 if self.settings.ttl_seconds else float("inf")
 
     async def read(self) -> Page:
         """A read renews a stream's TTL, and a live one goes on doing so."""
@@ -150,9 +150,7 @@ class Streams:
         await self._log.commit(name, work)
 
     @asynccontextmanager
-    async def follow(
-        self, name: str, user: str | None, start: Start, wait: float, *, renews: bool
-    ) -> AsyncIterator[Reader]:
+    async def follow(self, name: str, user: str | None, start: Start, wait: float) -> AsyncIterator[Reader]:
         async def locate() -> tuple[Stream, Offset]:
             async with self._log.store.read() as transaction:
                 stream, _ = await open_stream(transaction, await streams.load_one(transaction, name), user)
@@ -162,7 +160,7 @@ class Streams:
                 return stream, await offset_at(transaction, stream, position)
 
         stream, offset = await self._following.once_created(name, wait, locate)
-        with StreamReader(self._log, name, user, stream, renews=renews) as reader:
+        with StreamReader(self._log, name, user, stream) as reader:
             reader.offset = offset
             yield reader
 

@@ -109,6 +109,10 @@ class Reader:
         self.offset, self.has_read = page.stop, True
         return page
 
+    async def peek(self) -> Page:
+        """A read that is no use of the stream, and so does not keep it alive."""
+        return await self._read_store()
+
     async def wait(self) -> None:
         """Returns when there may be more to read, or on `wake`."""
         if not self._woken and not self._readers.released:

@@ -28,6 +28,7 @@ async def housekeeping(engine: Engine, retention_seconds: float | None) -> Async
     chores = [
         _repeat(tidy, PAUSE_SECONDS),
         _repeat(functools.partial(retention.remove_expired_streams, log), PAUSE_SECONDS),
+        _repeat(functools.partial(retention.remove_unnamed_files, log), PAUSE_SECONDS),
     ]
     if retention_seconds and slack:
         pause = min(max(slack, PAUSE_SECONDS), _MAX_RETENTION_PAUSE_SECONDS)

@@ -1,13 +1,14 @@
-"""Removing what has expired: old events, and streams whose time is up."""
+"""Removing what has expired: old events, streams whose time is up, and files that no thread names."""
 
 import asyncio
+import functools
 
 from threadline.core.errors import ThreadlineError
 from threadline.engine import stream_state
 from threadline.engine.state import load_row, thread_of_log
 from threadline.log.change import Change
 from threadline.log.commits import Log
-from threadline.store import compactions, writable
+from threadline.store import compactions, files, writable
 
 _BATCH = 200
 
@@ -27,6 +28,19 @@ async def remove_expired_streams(log: Log) -> bool:
         names = await writable.list_to_sweep(transaction, _BATCH)
     await asyncio.gather(*(log.commit(name, sweep) for name in names))
     return len(names) == _BATCH
+
+
+async def remove_unnamed_files(log: Log) -> bool:
+    """Returns whether there may be more."""
+    async with log.store.read() as transaction:
+        due = await files.list_due(transaction, _BATCH)
+    for found in due:
+        await log.commit(f"file/{found[0]}", functools.partial(_sweep_file, found))
+    return len(due) == _BATCH
+
+
+async def _sweep_file(found: tuple[str, str, float], change: Change) -> None:
+    await files.sweep(change.transaction, *found)
 
 
 async def remove_old_events(log: Log, retention_seconds: float) -> None:

@@ -1,5 +1,6 @@
 """Checking every stored byte against its checksum, and every derived row against the log that it came from."""
 
+import hashlib
 from collections.abc import Callable
 
 import msgspec
@@ -13,7 +14,7 @@ from threadline.core.messages import Message
 from threadline.core.thread import LiveRun, RunRecord, Thread
 from threadline.engine.state import load_row, thread_of_log
 from threadline.log.pages import PAGE_BYTES, read_from
-from threadline.store import Store, Transaction, audits, streams
+from threadline.store import Store, Transaction, audits, files, streams
 from threadline.store.base import Corrupt
 from threadline.store.streams import Stream
 
@@ -52,10 +53,21 @@ async def verify(store: Store, on_progress: Callable[[int, int], None] = lambda 
                 await _check_by_name(store, listed.name, report)
                 on_progress(report.streams, max(total, report.streams))
             after_id = found[-1].id
+        await _check_files(store, report)
     except Corrupt as error:
         report.problems.append(Problem(None, "database_damaged", f"The check could not go on: {error}."))
     report.ok = not report.problems
     return report
+
+
+async def _check_files(store: Store, report: Report) -> None:
+    async with store.read() as transaction:
+        keys = await files.list_keys(transaction)
+    for sha256, uploader in keys:
+        async with store.read() as transaction:
+            data = await files.load_data(transaction, sha256, uploader)
+        if data is not None and hashlib.sha256(data).hexdigest() != sha256:
+            report.problems.append(Problem(f"file/{sha256}", "file_damaged", "Its content does not match its hash."))
 
 
 async def _check_by_name(store: Store, name: str, report: Report) -> None:

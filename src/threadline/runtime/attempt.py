@@ -43,7 +43,7 @@ class Attempt:
         self._wake = asyncio.Event()
         self._buffer = Buffer(self._wake.set)
         self._journal = Journal(claim, self._buffer, self._wake.set, self._fail)
-        self._run = Run(claim, self._journal, engine.reads, agents.name_of, self._checkpoint)
+        self._run = Run(claim, self._journal, engine, agents.name_of, self._checkpoint)
         self._steps, self._waits = self._run._steps, self._run._waits
         self._began_at = self._loop.time() - claim.elapsed_seconds
         self._active_at = self._loop.time()

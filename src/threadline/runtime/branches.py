@@ -91,6 +91,8 @@ class Branches:
         scope = self._live.pop(task)
         if scope.parent and not task.cancelled():
             self._end_part(scope)
+            if scope.parts:  # What the parent writes next comes after them.
+                self._end_part(scope.parent)
             scope.parent.ended += [each for each in (scope, *scope.take_ended()) if each.parts or each.steering]
         self._on_change()
 

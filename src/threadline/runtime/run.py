@@ -11,9 +11,9 @@ from threadline.core import events as e
 from threadline.core.commands import StartRun
 from threadline.core.errors import ChildRunFailed
 from threadline.core.limits import through_json
-from threadline.core.messages import Message
+from threadline.core.messages import Message, Part
+from threadline.engine import Engine
 from threadline.engine.attempts import Claim
-from threadline.engine.reads import Reads
 from threadline.runtime.journal import Journal
 from threadline.runtime.output import Output
 from threadline.runtime.retries import persistently
@@ -44,14 +44,20 @@ class Run:
     input: Message
 
     def __init__(
-        self, claim: Claim, journal: Journal, reads: Reads, name_of_agent: Callable[[Any], str], checkpoint: Checkpoint
+        self,
+        claim: Claim,
+        journal: Journal,
+        engine: Engine,
+        name_of_agent: Callable[[Any], str],
+        checkpoint: Checkpoint,
     ) -> None:
-        record = claim.run.record
+        record, reads = claim.run.record, engine.reads
         self.id, self.thread_id, self.attempt = record.id, record.thread_id, record.attempt
         self.user, self.context, self.input = record.user, record.context, claim.input
         self._journal = journal
         self._buffer = journal.buffer
         self._reads = reads
+        self._files = engine.files
         self._name_of_agent = name_of_agent
         self._output = Output(journal)
         self._steering = Steering(journal, reads, record.thread_id)
@@ -63,6 +69,10 @@ class Run:
         if limit is not None and limit < 1:
             raise ValueError(f"limit must be at least 1, or None for all. It is {limit!r}.")
         return await persistently(lambda: self._reads.history(self.thread_id, self.input.id, limit))
+
+    async def read_file(self, part: Part) -> bytes:
+        """The content of a `file` part of one of this thread's messages."""
+        return await persistently(lambda: self._files.read(self.thread_id, part["sha256"]))
 
     async def write(self, text: str) -> None:
         """Adds text to the answer, as `yield` does."""

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from starlette.requests import Request
-
 from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_BODY_BYTES, MIB
+from threadline.core.limits import MIB
 
 MAX_WAITING_WRITES = 4096
 MAX_WAITING_BYTES = 64 * MIB
@@ -21,9 +19,7 @@ class Admission:
         self._bytes = 0
 
     @contextmanager
-    def admit(self, request: Request) -> Iterator[None]:
-        unknown = MAX_BODY_BYTES if "transfer-encoding" in request.headers else 0
-        size = min(int(request.headers.get("content-length", unknown)), MAX_BODY_BYTES)
+    def admit(self, size: int) -> Iterator[None]:
         if self._count >= MAX_WAITING_WRITES or (size > _SMALL_BYTES and self._bytes + size > MAX_WAITING_BYTES):
             raise ThreadlineError("overloaded", "Writes are arriving faster than the disk takes them. Send this again.")
         self._count, self._bytes = self._count + 1, self._bytes + size

@@ -1,9 +1,10 @@
 """The reading half of the Durable Streams protocol: HEAD, catch-up, long-poll and server-sent events."""
 
 import asyncio
+import functools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from threadline.core.errors import ThreadlineError
 from threadline.engine.following import Start
+from threadline.engine.session import Session
 from threadline.engine.streams import StreamReader
 from threadline.log.pages import Page, parse_offset
 from threadline.log.readers import LIVE_BYTES, Reader
@@ -21,7 +23,8 @@ from threadline.server import framing, requests
 from threadline.server.responses import PRIVATE
 from threadline.store.streams import START
 
-OpenReader = Callable[[Start, float], AbstractAsyncContextManager[Reader]]
+# Opens the stream that a path's parameters name, at a start, waiting some seconds for it to exist.
+Opener = Callable[[Session, Mapping[str, str], Start, float], AbstractAsyncContextManager[Reader]]
 
 # The protocol counts cursors in 20-second intervals from 2024-10-09.
 _CURSOR_EPOCH_SECONDS = 1728432000
@@ -38,13 +41,15 @@ _SSE_HEADERS = [
 class StreamResponse(Response):
     """Answers any read of a stream. The first page is read before the status is sent, so errors keep theirs."""
 
-    def __init__(self, request: Request, open_reader: OpenReader, long_poll_seconds: float) -> None:
-        self._open_reader = open_reader
+    def __init__(self, request: Request, session: Session, opener: Opener, long_poll_seconds: float) -> None:
+        self._open_reader = functools.partial(opener, session, request.path_params)
         self._quiet_seconds = long_poll_seconds
         self._request = request
         self._live = requests.parameter(request, "live")
         if self._live not in (None, "sse", "long-poll"):
             raise requests.invalid_parameter("live", "sse or long-poll", self._live)
+        if self._live and "path" in request.path_params and not {"offset", "from_seq"} & request.query_params.keys():
+            raise ThreadlineError("invalid_parameter", "A live read needs an `offset`. The start is -1.")
         self._last_event_id = request.headers.get("last-event-id")
         self._start = "now" if request.method == "HEAD" else _start(request, self._last_event_id)
         self._wait = requests.wait(request)
@@ -55,7 +60,7 @@ class StreamResponse(Response):
             async with requests.while_connected(self._request), self._open_reader(self._start, self._wait) as reader:
                 if self._live == "sse":
                     reader.page_bytes = LIVE_BYTES
-                page = await reader.read()
+                page = await (reader.peek() if self._request.method == "HEAD" else reader.read())
                 response = await self._single_response(reader, page)
                 if response is None:
                     await self._stream_events(reader, page, send)
@@ -106,7 +111,7 @@ class StreamResponse(Response):
                     await send({"type": "http.response.body", "body": frames, "more_body": True})
                 told_up_to_date, frames, page.data = page.up_to_date, b"", b""  # An idle reader holds no data.
                 await (reader.wait() if page.up_to_date else asyncio.sleep(0))
-                page = await _read_through_outage(reader)
+                page = await read_through_outage(reader)
                 is_news = page.data or page.closed or not told_up_to_date
                 frames = self._frames(reader, page) if is_news else heartbeat.take()
         except ThreadlineError as error:
@@ -155,7 +160,7 @@ class _Heartbeat:
         self._timer = asyncio.get_running_loop().call_later(self._seconds, self._beat)
 
 
-async def _read_through_outage(reader: Reader) -> Page:
+async def read_through_outage(reader: Reader) -> Page:
     """While the database is away the page is empty, so that a live stream stays open and is tried again."""
     try:
         return await reader.read()
@@ -168,9 +173,12 @@ async def _read_through_outage(reader: Reader) -> Page:
 
 def _start(request: Request, last_event_id: str | None) -> Start:
     """An EventSource reconnects to its first URL, so `Last-Event-ID` outranks the query."""
-    offset, from_seq = (requests.parameter(request, "offset"), requests.integer(request, "from_seq"))
     if last_event_id:
         return parse_offset(last_event_id)
+    return parse_start(requests.parameter(request, "offset"), requests.integer(request, "from_seq"))
+
+
+def parse_start(offset: str | None, from_seq: int | None) -> Start:
     if offset is None or offset == "-1":  # A stock client keeps the query, and adds the offset that it has reached.
         return START if from_seq is None else from_seq
     return "now" if offset == "now" else parse_offset(offset)

@@ -11,12 +11,12 @@ from starlette.requests import ClientDisconnect, Request
 
 from threadline.core.commands import parse_json
 from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_BODY_BYTES, check_id
+from threadline.core.limits import MAX_BODY_BYTES, MAX_FILE_BYTES, check_id
 from threadline.store.threads import NEWEST, Cursor
 
 _DEFAULT_LIMIT = 50
 _MAX_LIMIT = 1000
-_MAX_WAIT_SECONDS = 300
+MAX_WAIT_SECONDS = 300
 _BODY_SILENCE_SECONDS = 30
 
 
@@ -24,23 +24,28 @@ def path_id(request: Request, name: str) -> str:
     return check_id(request.path_params[name], f"{name} id")
 
 
-async def body(request: Request) -> bytes:
+def declared_size(request: Request) -> int:
+    unknown = MAX_BODY_BYTES if "transfer-encoding" in request.headers else 0
+    return min(int(request.headers.get("content-length", unknown)), MAX_FILE_BYTES)
+
+
+async def body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     """Stops reading as soon as the limit is passed."""
     chunks, size = [], 0
-    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) <= max_bytes:
         try:
             async with asyncio.timeout(_BODY_SILENCE_SECONDS) as silence:
                 async for chunk in request.stream():
                     chunks.append(chunk)
                     size += len(chunk)
-                    if size > MAX_BODY_BYTES:
+                    if size > max_bytes:
                         break
                     silence.reschedule(asyncio.get_running_loop().time() + _BODY_SILENCE_SECONDS)
                 else:
                     return b"".join(chunks)
         except TimeoutError:
             raise ClientDisconnect from None
-    raise ThreadlineError("too_large", f"A request's body is limited to {MAX_BODY_BYTES:,} bytes.")
+    raise ThreadlineError("too_large", f"A request's body is limited to {max_bytes:,} bytes.")
 
 
 async def json_body(request: Request) -> Any:
@@ -93,8 +98,8 @@ def limit(request: Request) -> int:
 def wait(request: Request) -> float:
     text = parameter(request, "wait") or "0"
     seconds = float(text) if re.fullmatch(r"[0-9]*\.?[0-9]+", text) else math.inf
-    if seconds > _MAX_WAIT_SECONDS:
-        raise invalid_parameter("wait", f"from 0 to {_MAX_WAIT_SECONDS} seconds", text)
+    if seconds > MAX_WAIT_SECONDS:
+        raise invalid_parameter("wait", f"from 0 to {MAX_WAIT_SECONDS} seconds", text)
     return seconds
 
 

@@ -60,7 +60,11 @@ async def _on_disconnect(request: Request, error: Exception) -> Response:
 
 async def _on_fault(request: Request, error: Exception) -> Response:
     """Starlette raises the exception again afterwards, which is how it reaches the log."""
-    return problem_response(ThreadlineError("internal_error", "The server failed. Its log has the cause."))
+    return problem_response(internal_error())
+
+
+def internal_error() -> ThreadlineError:
+    return ThreadlineError("internal_error", "The server failed. Its log has the cause.")
 
 
 ERROR_HANDLERS = {

@@ -1,8 +1,7 @@
 """The writing half of the Durable Streams protocol, for free-standing streams and for those of a run."""
 
-import functools
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import datetime
 from urllib.parse import quote, unquote
@@ -13,15 +12,12 @@ from starlette.responses import Response
 from threadline.core.errors import ThreadlineError
 from threadline.core.limits import check_id
 from threadline.core.streams import Producer, StreamSettings
-from threadline.core.thread import RunRecord
-from threadline.engine import Engine
 from threadline.engine.following import Start
-from threadline.engine.state import run_stream_name
+from threadline.engine.session import Action, Session
 from threadline.engine.stream_state import settings_of
 from threadline.engine.streams import Append, Written
 from threadline.log.readers import Reader
 from threadline.server import requests
-from threadline.server.reading import StreamResponse
 from threadline.server.responses import PRIVATE
 
 _PREFIX = "/v1/stream/"
@@ -30,70 +26,59 @@ _MAX_HEADER_LENGTH = 256
 _MAX_INTEGER = 2**53 - 1
 
 
-class StreamRoutes:
-    def __init__(self, engine: Engine, long_poll_seconds: float) -> None:
-        self._engine = engine
-        self._long_poll_seconds = long_poll_seconds
+@asynccontextmanager
+async def open_stream(session: Session, path: Mapping[str, str], start: Start, wait: float) -> AsyncIterator[Reader]:
+    name, owner = await _locate(session, path, "read", wait)
+    async with session.engine.streams.follow(name, owner, start, wait) as reader:
+        yield reader
 
-    async def read(self, request: Request, user: str | None) -> Response:
-        @asynccontextmanager
-        async def open_reader(start: Start, wait: float) -> AsyncIterator[Reader]:
-            name = await self._name(request, user, wait)
-            async with self._engine.streams.follow(name, user, start, wait, renews=request.method == "GET") as reader:
-                yield reader
 
-        query = request.query_params
-        if "path" in request.path_params and "live" in query and not ("offset" in query or "from_seq" in query):
-            raise ThreadlineError("invalid_parameter", "A live read needs an `offset`. The start is -1.")
-        return StreamResponse(request, open_reader, self._long_poll_seconds)
+async def create(request: Request, session: Session) -> Response:
+    path, streams = request.path_params, session.engine.streams
+    name, owner = await _locate(session, path, "write")
+    wanted = _settings(request, owner)
+    first = Append(body=await requests.body(request), content_type=wanted.content_type, close=_closes(request))
+    if "path" in path:
+        written = await streams.create(name, wanted, first)
+    elif wanted.fork or wanted.ttl_seconds is not None or wanted.expires_at is not None:
+        raise ThreadlineError("invalid_parameter", "A run's stream lives with its run. It cannot expire or be a fork.")
+    else:
+        run = await session.run(path["run"])
+        written = await streams.create_for_run(run.thread_id, run.id, path["name"], wanted, first)
+    headers = _headers(written) | {"content-type": settings_of(written.stream).content_type}
+    if written.is_new:
+        headers["location"] = str(request.base_url.replace(path=quote(request.scope["path"])))
+    return Response(status_code=201 if written.is_new else 200, headers=headers)
 
-    async def create(self, request: Request, user: str | None) -> Response:
-        wanted = _settings(request, user)
-        first = Append(body=await requests.body(request), content_type=wanted.content_type, close=_closes(request))
-        if "path" in request.path_params:
-            written = await self._engine.streams.create(await self._name(request, user), wanted, first)
-        elif wanted.fork or wanted.ttl_seconds is not None or wanted.expires_at is not None:
-            raise ThreadlineError(
-                "invalid_parameter", "A run's stream lives with its run. It cannot expire or be a fork."
-            )
-        else:
-            run, name = await self._run(request, user), check_id(request.path_params["name"], "stream name")
-            written = await self._engine.streams.create_for_run(run.thread_id, run.id, name, wanted, first)
-        headers = _headers(written) | {"content-type": settings_of(written.stream).content_type}
-        if written.is_new:
-            headers["location"] = str(request.base_url.replace(path=quote(request.scope["path"])))
-        return Response(status_code=201 if written.is_new else 200, headers=headers)
 
-    async def append(self, request: Request, user: str | None) -> Response:
-        append = Append(
-            body=await requests.body(request),
-            content_type=_content_type(request),
-            close=_closes(request),
-            seq=_header(request, "Stream-Seq"),
-            producer=_producer(request),
-        )
-        if not (append.body or append.close):
-            raise ThreadlineError("empty_message", "The body is empty. To close the stream, send Stream-Closed: true.")
-        if append.body and not append.content_type:
-            raise ThreadlineError("invalid_parameter", "An append needs the stream's Content-Type.")
-        written = await self._engine.streams.append(await self._name(request, user), user, append)
-        is_first_copy = written.is_new and append.producer and append.body
-        return Response(status_code=200 if is_first_copy else 204, headers=_headers(written))
+async def append(request: Request, session: Session) -> Response:
+    name, owner = await _locate(session, request.path_params, "write")
+    asked = Append(
+        body=await requests.body(request),
+        content_type=_content_type(request),
+        close=_closes(request),
+        seq=_header(request, "Stream-Seq"),
+        producer=_producer(request),
+    )
+    if not (asked.body or asked.close):
+        raise ThreadlineError("empty_message", "The body is empty. To close the stream, send Stream-Closed: true.")
+    if asked.body and not asked.content_type:
+        raise ThreadlineError("invalid_parameter", "An append needs the stream's Content-Type.")
+    written = await session.engine.streams.append(name, owner, asked)
+    is_first_copy = written.is_new and asked.producer and asked.body
+    return Response(status_code=200 if is_first_copy else 204, headers=_headers(written))
 
-    async def delete(self, request: Request, user: str | None) -> Response:
-        await self._engine.streams.delete(await self._name(request, user), user)
-        return Response(status_code=204, headers=PRIVATE)
 
-    async def _name(self, request: Request, user: str | None, wait: float = 0) -> str:
-        if "path" in request.path_params:
-            return _free_name(request.path_params["path"])
-        run = await self._run(request, user, wait)
-        return run_stream_name(run.thread_id, run.id, check_id(request.path_params["name"], "stream name"))
+async def delete(request: Request, session: Session) -> Response:
+    await session.engine.streams.delete(*await _locate(session, request.path_params, "delete"))
+    return Response(status_code=204, headers=PRIVATE)
 
-    async def _run(self, request: Request, user: str | None, wait: float = 0) -> RunRecord:
-        run_id = requests.path_id(request, "run")
-        look = functools.partial(self._engine.reads.run, run_id, user)
-        return await self._engine.following.once_run_exists(run_id, wait, look)
+
+async def _locate(session: Session, path: Mapping[str, str], action: Action, wait: float = 0) -> tuple[str, str | None]:
+    """The stream's name in the log, and in whose name to open it."""
+    if "path" in path:
+        return _free_name(path["path"]), session.user
+    return await session.run_stream(check_id(path["run"], "run id"), path["name"], action, wait)
 
 
 def _free_name(path: str) -> str:

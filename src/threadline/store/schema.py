@@ -137,6 +137,38 @@ MIGRATIONS = [
         PRIMARY KEY (thread_id, id)
     );
 
+    -- The runs that a thread has spawned, which are deleted with it.
+    CREATE TABLE children (
+        thread_id TEXT NOT NULL,
+        run_id TEXT NOT NULL,
+        PRIMARY KEY (thread_id, run_id)
+    );
+
+    -- Each uploader has a copy of their own, so that no one can learn what others have uploaded.
+    CREATE TABLE files (
+        sha256 TEXT NOT NULL,
+        uploader TEXT NOT NULL,
+        sweep_at DOUBLE PRECISION,
+        PRIMARY KEY (sha256, uploader)
+    );
+    CREATE INDEX files_by_sweep ON files (sweep_at) WHERE sweep_at IS NOT NULL;
+
+    -- Apart, so that changing `sweep_at` does not rewrite the bytes.
+    CREATE TABLE file_data (
+        sha256 TEXT NOT NULL,
+        uploader TEXT NOT NULL,
+        data BYTEA NOT NULL,
+        PRIMARY KEY (sha256, uploader)
+    );
+
+    CREATE TABLE file_links (
+        thread_id TEXT NOT NULL,
+        sha256 TEXT NOT NULL,
+        uploader TEXT NOT NULL,
+        PRIMARY KEY (thread_id, sha256)
+    );
+    CREATE INDEX links_by_file ON file_links (sha256, uploader);
+
     -- What one thread has yet to tell another. It is stored with its cause, and removed once delivered.
     CREATE TABLE signals (
         id TEXT PRIMARY KEY,

@@ -17,6 +17,7 @@ class ThreadRow(Struct):
     schedule: Schedule
     owner: str  # '' when the server has no authentication.
     listed: bool = True  # False for the thread of a run with no chat.
+    parent_thread_id: str | None = None
 
     @property
     def needs(self) -> str | None:
@@ -122,9 +123,17 @@ def _summary(thread_id: str, listed_at: int, stored: bytes) -> ThreadSummary:
         return ThreadSummary(thread_id, None, "", None, 0, None, datetime.fromtimestamp(listed_at / 1e6, UTC))
 
 
+def insert_child(writes: Writes, thread_id: str, child_run_id: str) -> None:
+    writes.append(("INSERT INTO children VALUES ($1, $2)", (thread_id, child_run_id)))
+
+
+async def list_children(transaction: Transaction, thread_id: str) -> list[str]:
+    return [row[0] for row in await transaction.fetch("SELECT run_id FROM children WHERE thread_id = $1", thread_id)]
+
+
 def erase(writes: Writes, thread_id: str) -> None:
     """Removes all that is derived from a thread. Its own row stays as the tombstone."""
-    for table in ("receipts", "runs", "messages", "steps", "marks", "requests"):
+    for table in ("receipts", "runs", "messages", "steps", "marks", "requests", "children"):
         writes.append((f"DELETE FROM {table} WHERE thread_id = $1", (thread_id,)))
 
 

@@ -77,7 +77,8 @@ class Hints:
                     while True:
                         self._echo.clear()
                         self.send("!echo")
-                        await asyncio.wait_for(self._echo.wait(), _ECHO_SECONDS)
+                        async with asyncio.timeout(_ECHO_SECONDS):  # Python 3.11's wait_for can swallow a cancel.
+                            await self._echo.wait()
                         self.are_arriving = True
                         await asyncio.sleep(_ECHO_SECONDS)
             except (*OUTAGES, asyncpg.PostgresError) as error:

@@ -1,0 +1,45 @@
+"""Attachments: stored once for each uploader, under their content's hash, and kept while a thread names them."""
+
+import asyncio
+import hashlib
+
+from threadline.core.errors import ThreadlineError, file_not_found
+from threadline.core.messages import Part
+from threadline.engine.change import ThreadChange
+from threadline.log.change import Change
+from threadline.log.commits import Log
+from threadline.store import files
+
+
+class Files:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    async def save(self, data: bytes, user: str | None, expected_sha256: str | None = None) -> str:
+        sha256 = (await asyncio.to_thread(hashlib.sha256, data)).hexdigest()
+        if expected_sha256 not in (None, sha256):
+            raise ThreadlineError("checksum_mismatch", f"The body's SHA-256 is {sha256}. Upload it under that.")
+
+        async def work(change: Change) -> None:
+            files.save(change.writes, user or "", sha256, data, change.now)
+
+        await self._log.commit(f"file/{sha256}", work)
+        return sha256
+
+    async def read(self, thread_id: str, sha256: str) -> bytes:
+        async with self._log.store.read() as transaction:
+            data = await files.load_linked(transaction, thread_id, sha256)
+        if data is None:
+            raise file_not_found(sha256)
+        return data
+
+
+async def find_attachments(locked: ThreadChange, parts: list[Part], user: str | None) -> list[str]:
+    """Those that are new to the thread. Knowing a hash is not enough: the sender must have uploaded each."""
+    new = []
+    for sha256 in sorted({part["sha256"] for part in parts if part["type"] == "file"}):
+        if not await files.is_linked(locked.transaction, locked.thread.id, sha256):
+            if not await files.hold(locked.transaction, user or "", sha256):
+                raise file_not_found(sha256)
+            new.append(sha256)
+    return new

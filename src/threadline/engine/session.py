@@ -1,0 +1,133 @@
+"""What one caller may do. Every route, protocol and subscription reaches the engine through here.
+
+The engine opens a thread only in its owner's name. A session decides whose name that is, before any lock is taken.
+"""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from threadline.core.commands import Command, Receipt, StartRun
+from threadline.core.errors import ThreadlineError, file_not_found
+from threadline.core.limits import check_id
+from threadline.core.thread import RunRecord
+from threadline.core.view import Snapshot
+from threadline.engine import Engine
+from threadline.engine.following import Start
+from threadline.engine.reads import MessagePage
+from threadline.engine.state import log_name, run_stream_name
+from threadline.log.readers import Reader
+from threadline.store import files, runs, threads
+from threadline.store.threads import Cursor
+
+Action = Literal["read", "write", "delete"]
+
+
+@dataclass(frozen=True)
+class ThreadInfo:
+    """The thread that `authorize` is asked about."""
+
+    id: str
+    owner: str | None
+    metadata: dict[str, Any]
+
+
+Authorize = Callable[[str | None, Action, ThreadInfo], bool | Awaitable[bool]]
+
+
+class Session:
+    def __init__(self, engine: Engine, user: str | None, authorize: Authorize | None = None) -> None:
+        self.engine = engine
+        self.user = user
+        self._authorize = authorize
+
+    async def submit(self, thread_id: str, command: Command) -> Receipt:
+        owner = await self.owner(check_id(thread_id, "thread id"), "write")
+        return await self.engine.commands.submit(thread_id, command, self.user, owner=owner or "")
+
+    async def start_run(self, request: StartRun) -> Receipt:
+        return await self.engine.commands.start_run(request, self.user)
+
+    async def delete(self, thread_id: str) -> None:
+        await self.engine.commands.delete(thread_id, await self.owner(thread_id, "delete"))
+
+    async def receipt(self, thread_id: str, command_id: str) -> Receipt:
+        return await self.engine.reads.receipt(thread_id, command_id, await self.owner(thread_id))
+
+    async def snapshot(self, thread_id: str, limit: int, wait: float = 0) -> Snapshot:
+        look = functools.partial(self.engine.reads.snapshot, thread_id, await self.owner(thread_id), limit)
+        return await self.engine.following.once_created(log_name(thread_id), wait, look)
+
+    async def messages(self, thread_id: str, before: str | None, limit: int) -> MessagePage:
+        return await self.engine.reads.messages(thread_id, await self.owner(thread_id), before, limit)
+
+    async def run(self, run_id: str, wait: float = 0) -> RunRecord:
+        async def look() -> RunRecord:
+            return await self.engine.reads.run(run_id, await self.owner_of_run(run_id))
+
+        return await self.engine.following.once_run_exists(run_id, wait, look)
+
+    async def runs(self, filters: dict[str, str], before: Cursor, limit: int) -> tuple[list[RunRecord], Cursor | None]:
+        owner = await self.owner(filters["thread_id"]) if "thread_id" in filters else self.user
+        return await self.engine.reads.runs(owner, filters, before, limit)
+
+    @asynccontextmanager
+    async def follow_thread(self, thread_id: str, start: Start, wait: float = 0) -> AsyncIterator[Reader]:
+        async with self.engine.following.thread(thread_id, await self.owner(thread_id), start, wait) as reader:
+            yield reader
+
+    @asynccontextmanager
+    async def follow_run(self, run_id: str, start: Start, wait: float = 0) -> AsyncIterator[Reader]:
+        if self._authorize:
+            await self.run(run_id, wait)  # Whose it is cannot be asked until it exists.
+        async with self.engine.following.run(run_id, await self.owner_of_run(run_id), start, wait) as reader:
+            yield reader
+
+    async def run_stream(self, run_id: str, name: str, action: Action, wait: float = 0) -> tuple[str, str | None]:
+        """The stream's name in the log, and its owner."""
+        run = await self.run(run_id, wait)
+        owner = await self.owner(run.thread_id, action)
+        return run_stream_name(run.thread_id, run.id, check_id(name, "stream name")), owner
+
+    async def file(self, sha256: str) -> bytes:
+        """For whoever uploaded it, and for whoever may read a thread that names it."""
+        async with self.engine.log.store.read() as transaction:
+            if (data := await files.load_uploaded(transaction, self.user or "", sha256)) is not None:
+                return data
+            links = await files.list_threads(transaction, sha256, None if self._authorize else self.user or "")
+        for thread_id, owner in links:
+            if owner == (await self.owner(thread_id) or ""):
+                return await self.engine.files.read(thread_id, sha256)
+        raise file_not_found(sha256)
+
+    async def owner(self, thread_id: str, action: Action = "read") -> str | None:
+        """The thread's owner if the caller may act for them, and otherwise the caller, who will not find it."""
+        if self._authorize is None:
+            return self.user
+        async with self.engine.log.store.read() as transaction:
+            row = await threads.load(transaction, thread_id)
+            if row is None or row.owner == (self.user or ""):
+                return self.user
+            while row.parent_thread_id and (parent := await threads.load(transaction, row.parent_thread_id)):
+                row = parent  # A child run is shared with the thread that began it.
+        thread = ThreadInfo(row.thread.id, row.owner or None, row.thread.metadata)
+        if await self._allows(action, thread):
+            return thread.owner
+        if action != "read" and await self._allows("read", thread):
+            raise ThreadlineError("forbidden", f"You may read thread {thread_id!r}, but not {action} it.")
+        return self.user
+
+    async def owner_of_run(self, run_id: str) -> str | None:
+        if self._authorize is None:
+            return self.user
+        async with self.engine.log.store.read() as transaction:
+            run = await runs.load(transaction, run_id)
+        return await self.owner(run.thread_id) if run else self.user
+
+    async def _allows(self, action: Action, thread: ThreadInfo) -> bool:
+        assert self._authorize
+        answer = self._authorize(self.user, action, thread)
+        return bool(await answer if inspect.isawaitable(answer) else answer)

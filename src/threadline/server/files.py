@@ -1,0 +1,41 @@
+"""Uploading and downloading attachments."""
+
+import re
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from threadline.core.errors import ThreadlineError
+from threadline.core.limits import MAX_FILE_BYTES
+from threadline.engine.session import Session
+from threadline.server import requests
+from threadline.server.responses import PRIVATE, json_response
+
+# Only what cannot hold a script is served as itself. The type that its sender declared is never used.
+_IMAGES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF[\x00-\xff]{4}WEBP",
+}
+
+
+async def upload(request: Request, session: Session) -> Response:
+    expected = _sha256(request)
+    data = await requests.body(request, MAX_FILE_BYTES)
+    return json_response({"sha256": await session.engine.files.save(data, session.user, expected), "size": len(data)})
+
+
+async def download(request: Request, session: Session) -> Response:
+    data = await session.file(_sha256(request))
+    for media_type, signature in _IMAGES.items():
+        if re.match(signature, data):
+            return Response(data, headers=PRIVATE, media_type=media_type)
+    return Response(data, 200, PRIVATE | {"content-disposition": "attachment"}, "application/octet-stream")
+
+
+def _sha256(request: Request) -> str:
+    text: str = request.path_params["sha256"].lower()
+    if not re.fullmatch("[0-9a-f]{64}", text):
+        raise ThreadlineError("invalid_id", "A file's id is the SHA-256 of its content, as 64 hexadecimal digits.")
+    return text
