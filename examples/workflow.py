@@ -4,8 +4,8 @@ uv run threadline serve examples.workflow:app
 uv run threadline chat      # name some modules of the standard library: "json asyncio csv"
 """
 
-import ast
 import asyncio
+import re
 import sysconfig
 from pathlib import Path
 
@@ -46,8 +46,7 @@ def count_functions(module: str) -> int:
         return 0
     library = Path(sysconfig.get_path("stdlib"))
     files = [*library.glob(f"{module}.py"), *library.glob(f"{module}/*.py")]
-    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
-    return sum(isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) for node in nodes)
+    return sum(len(re.findall(rb"(?m)^ *(async )?def ", file.read_bytes())) for file in files)
 
 
 async def post_report(run: Run, thread_id: str, counts: dict[str, int]) -> None:
