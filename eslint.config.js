@@ -1,3 +1,9 @@
 import js from "@eslint/js";
+import globals from "globals";
 
-export default [{ ignores: [".venv", "**/dist"] }, js.configs.recommended];
+export default [
+  { ignores: [".venv", "**/dist"] },
+  js.configs.recommended,
+  { files: ["js/**", "tests/js/**"], languageOptions: { globals: globals.browser } },
+  { files: ["tests/js/node/**"], languageOptions: { globals: globals.node } },
+];

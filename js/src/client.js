@@ -1,0 +1,180 @@
+/** The client: it puts a supervisor and an outbox together, and hands out threads and runs. */
+
+/** @import { OutboxStorage } from "./storage.js" */
+/** @import { Token } from "./supervisor.js" */
+/** @import { Tool } from "./tools.js" */
+/** @import { Connection, RunRecord, Status, ThreadSummary } from "./types.js" */
+
+import { newId } from "./digest.js";
+import { HttpLink } from "./http.js";
+import { Outbox } from "./outbox.js";
+import { Run } from "./run.js";
+import { SocketLink } from "./socket.js";
+import { indexedDbStorage, noStorage } from "./storage.js";
+import { Supervisor } from "./supervisor.js";
+import { Thread } from "./thread.js";
+
+/**
+ * @typedef {object} ClientOptions
+ * @property {string | URL} [url] The server. In a page it may be relative, and defaults to the page's origin.
+ * @property {Token} [token] A function is called for each attempt to connect.
+ * @property {"auto" | "socket" | "http"} [transport] `auto` uses a WebSocket, and HTTP where that is blocked.
+ * @property {Record<string, Tool>} [tools] Run for the threads that are being watched.
+ * @property {boolean} [resend] False leaves resending to a host that has its own outbox.
+ * @property {string | OutboxStorage | null} [storage] The name of an IndexedDB database, your own storage, or none.
+ * @property {typeof fetch} [fetch]
+ * @property {new (url: string) => any} [WebSocket]
+ */
+
+export class Client {
+  #supervisor;
+  #outbox;
+  #threads;
+  #runs;
+
+  /** @param {ClientOptions} [options] */
+  constructor(options = {}) {
+    const url = baseUrl(options.url);
+    const { token, tools = {}, resend = true, storage = globalThis.indexedDB ? `threadline:${url}` : null } = options;
+    const supervisor = (this.#supervisor = new Supervisor(transportsOf(url, options), token));
+    const outbox = (this.#outbox =
+      typeof storage === "string"
+        ? new Outbox(supervisor, indexedDbStorage(storage), new BroadcastChannel(storage), resend)
+        : new Outbox(supervisor, storage ?? noStorage, undefined, resend));
+    this.#threads = oneForEachId((id) => new Thread(id, supervisor, outbox, tools));
+    this.#runs = oneForEachId((id) => new Run(id, supervisor, outbox));
+
+    if (!globalThis.document) return;
+    const { signal } = supervisor;
+    const wake = () => {
+      supervisor.wake();
+      outbox.adopt();
+    };
+    addEventListener("online", wake, { signal });
+    addEventListener("offline", wake, { signal });
+    addEventListener("pagehide", () => outbox.leave(), { signal });
+    document.addEventListener("resume", wake, { signal });
+    document.addEventListener("visibilitychange", () => document.hidden || wake(), { signal });
+  }
+
+  /** Whether the server can be reached. Whether a view has caught up is its own `fresh`. */
+  get connection() {
+    return this.#supervisor.state;
+  }
+
+  /**
+   * Calls the listener now and after each change, until the function that it returns is called.
+   *
+   * @param {(connection: Connection, cause: unknown) => void} listener
+   * @returns {() => void}
+   */
+  onConnection(listener) {
+    return this.#supervisor.watchers.add((state) => listener(state, this.#supervisor.error));
+  }
+
+  /** Connects again at once, with a fresh token. This ends `blocked`. */
+  reconnect() {
+    this.#supervisor.reconnect();
+  }
+
+  /** Runs go on, and saved commands stay for the next client. */
+  close() {
+    this.#supervisor.close();
+  }
+
+  /**
+   * @param {string} [id] By default, a new one. The thread's first send creates it.
+   * @returns {Thread}
+   */
+  thread(id = newId()) {
+    return this.#threads(id);
+  }
+
+  /**
+   * @param {string} id The run need not exist yet.
+   * @returns {Run}
+   */
+  run(id) {
+    return this.#runs(id);
+  }
+
+  /**
+   * Starts a run with no chat. To watch it before the start is acknowledged, choose its id and use `run(id)`.
+   *
+   * @param {{ id?: string, agent?: string, input?: unknown, context?: unknown }} [options]
+   */
+  async startRun({ id = newId(), agent, input, context } = {}) {
+    await this.#outbox.submit(null, { id, agent, input, context });
+    return this.run(id);
+  }
+
+  /** @returns {Promise<{ agents: string[], default: string }>} */
+  agents() {
+    return this.#supervisor.get("/v1/agents");
+  }
+
+  /**
+   * @param {{ limit?: number, cursor?: string | null }} [query]
+   * @returns {Promise<{ threads: ThreadSummary[], next_cursor: string | null }>}
+   */
+  threads({ limit, cursor } = {}) {
+    return this.#supervisor.get("/v1/threads", { limit, cursor });
+  }
+
+  /**
+   * @param {{ threadId?: string, agent?: string, status?: Status, limit?: number, cursor?: string | null }} [query]
+   * @returns {Promise<{ runs: RunRecord[], next_cursor: string | null }>}
+   */
+  runs({ threadId, agent, status, limit, cursor } = {}) {
+    return this.#supervisor.get("/v1/runs", { thread_id: threadId, agent, status, limit, cursor });
+  }
+
+  /** @param {string} sha256 From a message's `file` part. */
+  async download(sha256) {
+    return (await this.#supervisor.retry((link) => link.request(`/v1/files/${encodeURIComponent(sha256)}`))).body;
+  }
+}
+
+/** @param {string | URL} [url] */
+function baseUrl(url = "/") {
+  const base = globalThis.location?.href;
+  const { protocol, origin, pathname } = URL.canParse(url, base) ? new URL(url, base) : new URL("about:blank");
+  if (!/^https?:$/.test(protocol)) throw new TypeError(`url must be like http://HOST:PORT. It is "${url}".`);
+  return origin + pathname.replace(/\/$/, "");
+}
+
+/**
+ * @param {string} url
+ * @param {ClientOptions} options
+ */
+function transportsOf(url, { transport = "auto", fetch = globalThis.fetch, WebSocket = globalThis.WebSocket }) {
+  const http = () => new HttpLink(url, fetch);
+  const socket = () => new SocketLink(url, fetch, WebSocket);
+  if (transport === "http") return [http];
+  if (transport === "auto") return WebSocket ? [socket, http] : [http];
+  if (transport !== "socket") throw new TypeError(`transport must be auto, socket or http. It is "${transport}".`);
+  if (!WebSocket) throw new TypeError("There is no global WebSocket here. Pass the one from the ws package as `WebSocket`.");
+  return [socket];
+}
+
+/**
+ * Everyone who asks for an id gets the same handle, which is what makes its reader shared. One that is neither held nor
+ * watched is forgotten.
+ *
+ * @template {object} T
+ * @param {(id: string) => T} create
+ */
+function oneForEachId(create) {
+  /** @type {Map<string, WeakRef<T>>} */
+  const handles = new Map();
+  const forgotten = new FinalizationRegistry((/** @type {string} */ id) => handles.get(id)?.deref() || handles.delete(id));
+  return (/** @type {string} */ id) => {
+    let handle = handles.get(id)?.deref();
+    if (!handle) {
+      handle = create(id);
+      handles.set(id, new WeakRef(handle));
+      forgotten.register(handle, id);
+    }
+    return handle;
+  };
+}

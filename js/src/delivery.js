@@ -1,0 +1,178 @@
+/** Getting one command to the server and its answer back, through any number of links. */
+
+/** @import { HttpLink } from "./http.js" */
+/** @import { Saved } from "./storage.js" */
+/** @import { Supervisor } from "./supervisor.js" */
+/** @import { Part, Receipt } from "./types.js" */
+
+import { sha256 } from "./digest.js";
+import { ThreadlineError, classify, clientError, hasCode, malformedReply } from "./errors.js";
+import { runPath, threadPath } from "./http.js";
+
+const MAX_TRANSMISSIONS = 3;
+
+export class Delivery {
+  /** @type {Part[] | undefined} */
+  #fileParts;
+  /** @type {Set<string>} */
+  #uploaded = new Set();
+  #trustsHead = true;
+  #lostUploads = 0;
+  /** Only those that may have arrived. A reply that asks for a retry proves that one had no effect. */
+  #transmissions;
+  /** @type {unknown} The reply that left the outcome unknown, after which nothing is sent again. */
+  #fault;
+  #mayHaveArrived;
+  #saved;
+  #limit;
+
+  /**
+   * @param {Saved} saved
+   * @param {boolean} resend
+   * @param {boolean} mayHaveArrived
+   */
+  constructor(saved, resend, mayHaveArrived) {
+    this.#saved = saved;
+    this.#limit = resend ? MAX_TRANSMISSIONS : 1;
+    this.#transmissions = mayHaveArrived && !resend ? 1 : 0;
+    this.#mayHaveArrived = mayHaveArrived;
+  }
+
+  /**
+   * @param {Supervisor} supervisor
+   * @param {AbortSignal} signal
+   * @param {(isSending: boolean) => void} onSending
+   * @returns {Promise<Receipt>}
+   */
+  async run(supervisor, signal, onSending) {
+    for (let failures = 0; ; failures++) {
+      const link = await supervisor.link(signal, true);
+      try {
+        onSending(true);
+        const receipt = await this.#attempt(link, signal);
+        if (receipt) return receipt;
+      } catch (error) {
+        onSending(false);
+        await supervisor.recover(error, failures, signal);
+      }
+    }
+  }
+
+  /**
+   * @param {HttpLink} link
+   * @param {AbortSignal} signal
+   * @returns {Promise<Receipt | undefined>} Nothing, if another attempt should follow at once.
+   */
+  async #attempt(link, signal) {
+    const found = this.#mayHaveArrived && (await this.#lookUp(link, signal));
+    if (found) return { ...found, duplicate: true };
+    if (this.#fault) throw this.#fault;
+    if (this.#transmissions >= this.#limit) {
+      throw clientError("outcome_unknown", "No answer came. The command may yet arrive, and is safe to send again.");
+    }
+    const { thread_id: threadId, command } = this.#saved;
+    const whole = this.#saved.files.length ? await this.#upload(link, signal) : command;
+    signal.throwIfAborted();
+    link.signal.throwIfAborted();
+    this.#transmissions++;
+    this.#mayHaveArrived = true;
+    try {
+      const sent =
+        threadId === null ? link.json("/v1/runs", { method: "POST", body: JSON.stringify(whole) }) : link.command(threadId, whole);
+      return this.#checked(await sent);
+    } catch (error) {
+      const kind = classify(error);
+      if (kind === "unknown" && !hasCode(error, "malformed_reply")) {
+        this.#fault = error;
+      } else if (hasCode(error, "file_not_found") && this.#trustsHead) {
+        // Being allowed to read a file is not the same as having uploaded it.
+        this.#trustsHead = false;
+        this.#uploaded.clear();
+        this.#transmissions--;
+      } else {
+        if (kind === "busy" || kind === "unauthenticated") this.#mayHaveArrived = --this.#transmissions > 0;
+        throw error;
+      }
+    }
+  }
+
+  /**
+   * @param {HttpLink} link
+   * @param {AbortSignal} signal
+   * @returns {Promise<Receipt | undefined>}
+   */
+  async #lookUp(link, signal) {
+    const { id, thread_id: threadId } = this.#saved;
+    try {
+      if (threadId !== null) {
+        return this.#checked(await link.json(`${threadPath(threadId)}/commands/${encodeURIComponent(id)}`, { signal }));
+      }
+      const { thread_id, first_seq: seq } = await link.json(runPath(id), { signal });
+      return { command_id: id, run_id: id, thread_id, seq, duplicate: true };
+    } catch (error) {
+      if (!hasCode(error, "command_not_found", "thread_not_found", "run_not_found")) throw error;
+      if (error.problem.command_id) throw error; // A stored refusal can have one of these codes too.
+    }
+  }
+
+  /**
+   * @param {any} receipt
+   * @returns {Receipt}
+   */
+  #checked(receipt) {
+    if (receipt?.command_id !== this.#saved.id) throw malformedReply();
+    return receipt;
+  }
+
+  /**
+   * Sends the files that the server lacks, and returns the command that names them.
+   *
+   * @param {HttpLink} link
+   * @param {AbortSignal} signal
+   */
+  async #upload(link, signal) {
+    const { files, command } = this.#saved;
+    this.#fileParts ??= await Promise.all(files.map(filePart));
+    for (const [index, part] of this.#fileParts.entries()) {
+      const path = `/v1/files/${part.sha256}`;
+      if (this.#uploaded.has(path) || (this.#trustsHead && (await exists(link, path, signal)))) continue;
+      try {
+        await link.request(path, { method: "PUT", body: files[index], signal });
+      } catch (error) {
+        // A proxy that finds a body too large may just hang up, every time.
+        if (classify(error) !== "disconnected" || ++this.#lostUploads < MAX_TRANSMISSIONS) throw error;
+        throw clientError("upload_failed", `The upload of ${part.name} keeps being cut off. It may be too large.`, error);
+      }
+      this.#uploaded.add(path);
+    }
+    const { text, ...rest } = command;
+    return { ...rest, parts: [...(text ? [{ type: "text", text }] : []), ...this.#fileParts] };
+  }
+}
+
+/**
+ * @param {File} file
+ * @returns {Promise<Part>}
+ */
+async function filePart(file) {
+  try {
+    return { type: "file", sha256: await sha256(file), media_type: file.type || "application/octet-stream", name: file.name };
+  } catch (error) {
+    throw clientError("file_unreadable", `${file.name} cannot be read. Attach it again.`, error);
+  }
+}
+
+/**
+ * @param {HttpLink} link
+ * @param {string} path
+ * @param {AbortSignal} signal
+ */
+async function exists(link, path, signal) {
+  try {
+    await link.request(path, { method: "HEAD", signal });
+    return true;
+  } catch (error) {
+    if (error instanceof ThreadlineError && error.status === 404) return false;
+    throw error;
+  }
+}

@@ -1,0 +1,312 @@
+/**
+ * Commands between the user and the server: saved, sent in order, and handed back if they fail.
+ *
+ *     added ─▶ open ─▶ accepted ─▶ gone, once a view shows it
+ *               ▲ └──▶ returned ─▶ gone, once dismissed or replaced
+ *               └─────────┘ sent again after an unknown outcome
+ *
+ * Tabs share the storage and tell each other of every change. They need no lock, because the server carries out a
+ * command once however many tabs send it. Leaving a command to the tab that made it only saves traffic.
+ */
+
+/** @import { OutboxStorage, Saved } from "./storage.js" */
+/** @import { Supervisor } from "./supervisor.js" */
+/** @import { Command, Outcome, Receipt } from "./types.js" */
+
+import { Delivery } from "./delivery.js";
+import { ThreadlineError, classify, clientError, hasCode } from "./errors.js";
+import { FORMAT } from "./storage.js";
+import { Watchers, deferred } from "./watchers.js";
+
+/**
+ * @typedef {object} Entry
+ * @property {Saved} saved
+ * @property {"saving" | "ours" | "theirs"} custody
+ * @property {boolean} [mayHaveArrived]
+ * @property {boolean} [isSending]
+ * @property {boolean} [isShown] A view has had its message, so it is no longer pending, answered or not.
+ * @property {AbortController} [delivery]
+ * @property {PromiseWithResolvers<Receipt>} [answer]
+ */
+
+/** Accepted sends wait for a view, and a client that only sends never has one. */
+const MAX_ACCEPTED = 100;
+
+/** @param {Saved} saved */
+export const isOpen = (saved) => !saved.receipt && !saved.returned;
+/** @param {Saved} saved */
+const isDraft = ({ command }) => ["send", "rewrite_message", "edit_queued"].includes(command.type);
+/**
+ * A claim is this tab's alone: after a reload no tool is running under it.
+ *
+ * @param {Saved} saved
+ */
+const isClaim = ({ command }) => command.type === "claim";
+
+export class Outbox {
+  /** @type {Map<string, Entry>} In the order of sending. */
+  #entries = new Map();
+  #order = 0;
+  #isLoaded = false;
+  /** @type {Promise<unknown>} Storage is used one step at a time, so that a later write always wins. */
+  #writes;
+  #supervisor;
+  #storage;
+  #channel;
+  #resend;
+  version = 0;
+  watchers = new Watchers(() => this.version);
+
+  /**
+   * @param {Supervisor} supervisor
+   * @param {OutboxStorage} storage
+   * @param {BroadcastChannel | undefined} channel
+   * @param {boolean} resend
+   */
+  constructor(supervisor, storage, channel, resend) {
+    this.#supervisor = supervisor;
+    this.#storage = storage;
+    this.#channel = channel;
+    this.#resend = resend;
+    this.#writes = this.#load();
+    if (channel) channel.onmessage = ({ data }) => this.#hear(data);
+    supervisor.watchers.add((state) => {
+      if (state === "online") this.adopt();
+      if (state === "closed") void this.#close();
+    });
+  }
+
+  /** @param {string} id */
+  get(id) {
+    return this.#entries.get(id);
+  }
+
+  /** @param {string} threadId */
+  of(threadId) {
+    return [...this.#entries.values()].filter(({ saved }) => saved.thread_id === threadId);
+  }
+
+  /**
+   * Resolves with the receipt, however long that takes. An id that is already on its way is not sent twice.
+   *
+   * @param {string | null} threadId
+   * @param {Command} command
+   * @param {File[]} [files]
+   * @returns {Promise<Receipt>}
+   */
+  async add(threadId, command, files = []) {
+    this.#supervisor.signal.throwIfAborted();
+    const { id } = command;
+    const saved = { format: FORMAT, id, order: 0, thread_id: threadId, command: throughJson(command), files: [...files] };
+    const earlier = this.#entries.get(id);
+    if (earlier && isOpen(earlier.saved)) {
+      if (JSON.stringify([earlier.saved.thread_id, earlier.saved.command]) !== JSON.stringify([threadId, saved.command])) {
+        throw clientError("command_id_reused", `Command ${id} is already on its way with other content. Choose a new id.`);
+      }
+      this.adopt();
+      return (earlier.answer ??= deferred()).promise;
+    }
+    /** @type {PromiseWithResolvers<Receipt>} */
+    const answer = deferred();
+    /** @type {Entry} */
+    const entry = { saved, custody: "saving", answer };
+    this.#entries.delete(id);
+    this.#entries.set(id, entry);
+    this.#write(saved).then(
+      () => {
+        entry.custody = "ours";
+        this.#changed();
+      },
+      (cause) => {
+        const detail = "The command could not be saved, so it was not sent. Free some space, or use `storage: null`.";
+        this.handBack(entry, clientError("storage_failed", detail, cause), "refused");
+      },
+    );
+    this.#changed();
+    return answer.promise;
+  }
+
+  /**
+   * As `add`, but the wait ends if the connection is blocked. The command stays, and goes once it is unblocked.
+   *
+   * @param {string | null} threadId
+   * @param {Command} command
+   * @param {File[]} [files]
+   * @returns {Promise<Receipt>}
+   */
+  submit(threadId, command, files) {
+    return new Promise((resolve, reject) => {
+      const answer = this.add(threadId, command, files);
+      const stop = this.#supervisor.watchers.add((state) => state === "blocked" && reject(this.#supervisor.error));
+      answer.then(resolve, reject).finally(stop);
+    });
+  }
+
+  /**
+   * @param {Entry} entry
+   * @param {ThreadlineError} error
+   * @param {Outcome} outcome
+   */
+  handBack(entry, error, outcome) {
+    entry.answer?.reject(error);
+    this.#record(entry, { ...entry.saved, receipt: undefined, returned: { outcome, problem: error.problem } });
+  }
+
+  /** @param {Entry} entry One that is no longer open. */
+  remove(entry) {
+    const { saved } = entry;
+    this.#entries.delete(saved.id);
+    if (saved.returned) void this.#write(saved, true);
+    this.#changed();
+  }
+
+  /** Takes on the commands of other tabs, which may be gone. */
+  adopt() {
+    for (const entry of this.#entries.values()) if (entry.custody === "theirs") entry.custody = "ours";
+    this.#pump();
+  }
+
+  /** Asks the other tabs to take on this one's commands. */
+  leave() {
+    this.#channel?.postMessage({});
+  }
+
+  async #load() {
+    /** @type {Saved[]} */
+    let stored = [];
+    try {
+      stored = await this.#storage.load();
+    } catch {
+      // The first command finds the storage broken too, and has someone to tell.
+    }
+    // What a later release wrote is left for that release.
+    stored = stored.filter(({ format }) => format === FORMAT).sort((a, b) => a.order - b.order);
+    this.#order = Math.max(this.#order, stored.at(-1)?.order ?? 0);
+    /** @type {[string, Entry][]} */
+    const loaded = stored.map((saved) => [saved.id, { saved, custody: "ours", mayHaveArrived: true }]);
+    this.#entries = new Map([...loaded, ...this.#entries]);
+    this.#isLoaded = true;
+    this.#changed();
+  }
+
+  /** @param {{ saved?: Saved, isRemoved?: boolean }} news */
+  async #hear({ saved, isRemoved }) {
+    if (!this.#isLoaded) await this.#writes;
+    if (!saved) return this.adopt();
+    if (saved.format !== FORMAT) return;
+    this.#order = Math.max(this.#order, saved.order);
+    const entry = this.#entries.get(saved.id);
+    if (isOpen(saved)) {
+      if (entry && !entry.saved.returned) return;
+      this.#entries.delete(saved.id);
+      this.#entries.set(saved.id, { saved, custody: "theirs", mayHaveArrived: true });
+    } else if (entry && !entry.saved.receipt) {
+      if (saved.receipt) entry.answer?.resolve(saved.receipt);
+      if (saved.returned) entry.answer?.reject(new ThreadlineError(saved.returned.problem));
+      this.#settle(entry, saved);
+      if (isRemoved && saved.returned) this.#entries.delete(saved.id);
+    }
+    this.#changed();
+  }
+
+  /** Starts every command whose turn has come. */
+  #pump() {
+    if (!this.#isLoaded || this.#supervisor.signal.aborted) return;
+    /** @type {Map<string, Entry>} */
+    const firsts = new Map();
+    for (const entry of this.#entries.values()) {
+      const { saved } = entry;
+      if (!isOpen(saved)) continue;
+      const lane = saved.thread_id ?? ` ${saved.id}`;
+      if (!firsts.has(lane) && !isClaim(saved)) firsts.set(lane, entry);
+      if (entry.custody !== "ours") continue;
+      const next = isClaim(saved) || saved.command.type === "cancel" ? entry : firsts.get(lane);
+      if (next && next.custody !== "saving" && !next.delivery) void this.#deliver(next);
+    }
+  }
+
+  /** @param {Entry} entry */
+  async #deliver(entry) {
+    const { signal } = (entry.delivery = new AbortController());
+    const delivery = new Delivery(entry.saved, this.#resend, Boolean(entry.mayHaveArrived));
+    try {
+      const receipt = await delivery.run(this.#supervisor, signal, (isSending) => {
+        entry.isSending = isSending;
+        this.#changed();
+      });
+      if (signal.aborted) return;
+      entry.answer?.resolve(receipt);
+      this.#record(entry, { ...entry.saved, receipt });
+    } catch (error) {
+      if (signal.aborted || this.#supervisor.signal.aborted) return;
+      if (!(error instanceof ThreadlineError)) throw error;
+      const isUnknown = classify(error) === "unknown" || hasCode(error, "outcome_unknown");
+      this.handBack(entry, error, isUnknown ? "unknown" : hasCode(error, "command_cancelled") ? "cancelled" : "refused");
+    }
+  }
+
+  /**
+   * @param {Entry} entry
+   * @param {Saved} saved With its receipt, or returned.
+   */
+  #record(entry, saved) {
+    this.#settle(entry, saved);
+    void this.#write(saved, Boolean(saved.receipt) || !this.#entries.has(saved.id));
+    this.#changed();
+  }
+
+  /**
+   * @param {Entry} entry
+   * @param {Saved} saved
+   */
+  #settle(entry, saved) {
+    entry.saved = saved;
+    entry.delivery?.abort();
+    if (saved.returned ? !isDraft(saved) : saved.command.type !== "send") this.#entries.delete(saved.id);
+    const accepted = [...this.#entries.values()].filter((other) => other.saved.receipt);
+    if (accepted.length > MAX_ACCEPTED) this.#entries.delete(accepted[0].saved.id);
+  }
+
+  /**
+   * Only a command's first write needs to succeed. If a later one fails, the next load finds the command open and asks
+   * the server for its answer again.
+   *
+   * @param {Saved} saved
+   * @param {boolean} [isRemoved]
+   */
+  #write(saved, isRemoved) {
+    const written = this.#writes.then(async () => {
+      if (isClaim(saved)) return;
+      saved.order ||= ++this.#order;
+      await (isRemoved ? this.#storage.remove(saved.id) : this.#storage.save(saved));
+      this.#channel?.postMessage({ saved, isRemoved });
+    });
+    this.#writes = written.catch(() => {});
+    return written;
+  }
+
+  #changed() {
+    this.version++;
+    this.#pump();
+    this.watchers.notify();
+  }
+
+  async #close() {
+    for (const entry of this.#entries.values()) entry.answer?.reject(this.#supervisor.signal.reason);
+    await this.#writes;
+    this.leave();
+    this.#channel?.close();
+    this.#channel = undefined;
+  }
+}
+
+/**
+ * A copy, as the server will read it. Half of a surrogate pair would make the server refuse the whole frame.
+ *
+ * @template T
+ * @param {T} value
+ * @returns {T}
+ */
+export function throughJson(value) {
+  return JSON.parse(JSON.stringify(value, (_, item) => (typeof item === "string" ? item.toWellFormed() : item)));
+}

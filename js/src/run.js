@@ -1,0 +1,176 @@
+/** A run: one reader, shared by its views and by everyone who iterates over its events. */
+
+/** @import { HttpLink } from "./http.js" */
+/** @import { Outbox } from "./outbox.js" */
+/** @import { Supervisor } from "./supervisor.js" */
+/** @import { LogEvent, RunRecord, RunView } from "./types.js" */
+
+import { ThreadlineError, hasCode } from "./errors.js";
+import { foldParts, isNext, textOf } from "./fold.js";
+import { WAIT_SECONDS, runPath } from "./http.js";
+import { anyOf, unlessAborted } from "./time.js";
+import { Watchers } from "./watchers.js";
+
+export class Run {
+  /** @type {LogEvent[]} */
+  #events = [];
+  #offset = "-1";
+  #openRequests = 0;
+  #isClosed = false;
+  /** @type {RunView} */
+  #view;
+  #watchers = new Watchers(
+    () => this.#view,
+    (signal) => void this.#read(signal),
+  );
+  #supervisor;
+  #outbox;
+  #path;
+
+  /**
+   * Use `client.run(id)`.
+   *
+   * @param {string} id
+   * @param {Supervisor} supervisor
+   * @param {Outbox} outbox
+   */
+  constructor(id, supervisor, outbox) {
+    /** @readonly */
+    this.id = id;
+    this.#supervisor = supervisor;
+    this.#outbox = outbox;
+    this.#path = runPath(id);
+    this.#view = { id, status: null, parts: [], text: "", result: null, error: null, fresh: false, readError: null };
+  }
+
+  /** The same object until something changes. It follows the server only while the run is watched. */
+  get view() {
+    return this.#view;
+  }
+
+  /**
+   * Calls the listener now and after each change, until the function that it returns is called.
+   *
+   * @param {(view: RunView) => void} listener
+   * @returns {() => void}
+   */
+  watch(listener) {
+    return this.#watchers.add(listener);
+  }
+
+  /** @returns {Promise<RunRecord>} */
+  get() {
+    return this.#supervisor.get(this.#path, { wait: this.#outbox.get(this.id) && WAIT_SECONDS });
+  }
+
+  /**
+   * Every event of the run from its first, once and in order, up to `run.finished`.
+   *
+   * @param {{ signal?: AbortSignal }} [options]
+   * @returns {AsyncGenerator<LogEvent, void>}
+   */
+  async *events({ signal } = {}) {
+    const stops = [this.watch(() => {}), this.#supervisor.watchers.add(() => this.#watchers.notify())];
+    try {
+      for (let index = 0; ; ) {
+        signal?.throwIfAborted();
+        if (index < this.#events.length) {
+          yield this.#events[index++];
+          continue;
+        }
+        if (this.#isClosed) return;
+        if (this.#view.readError) throw this.#view.readError;
+        this.#supervisor.throwIfGivenUp();
+        await unlessAborted(this.#watchers.changed(), signal);
+      }
+    } finally {
+      for (const stop of stops) stop();
+    }
+  }
+
+  /**
+   * Every message of one of the run's JSON streams, once and in order, until it closes.
+   *
+   * @param {string} name
+   * @param {{ signal?: AbortSignal }} [options]
+   * @returns {AsyncGenerator<any, void>}
+   */
+  async *stream(name, { signal } = {}) {
+    const path = `${this.#path}/streams/${encodeURIComponent(name)}`;
+    for (let offset = "-1", failures = 0; ; failures++) {
+      const link = await this.#supervisor.link(signal);
+      try {
+        for await (const page of link.follow(path, offset, signal)) {
+          offset = page.offset;
+          failures = 0;
+          yield* page.events;
+        }
+        return;
+      } catch (error) {
+        if (hasCode(error, "run_not_found") && this.#outbox.get(this.id)) continue;
+        if (hasCode(error, "stream_not_found")) {
+          const { finished_at, streams } = await this.get();
+          if (!finished_at || streams.includes(name)) continue;
+        }
+        await this.#supervisor.recover(error, failures, signal);
+      }
+    }
+  }
+
+  /** @param {AbortSignal} signal */
+  async #read(signal) {
+    if (this.#isClosed) return;
+    this.#view = { ...this.#view, readError: null };
+    signal.addEventListener("abort", () => this.#publish({ fresh: this.#isClosed }));
+    try {
+      await this.#supervisor.retry((link) => this.#follow(link, signal), signal, true);
+    } catch (error) {
+      if (anyOf(signal, this.#supervisor.signal).aborted) return;
+      if (!(error instanceof ThreadlineError)) throw error;
+      this.#publish({ readError: error });
+    }
+  }
+
+  /**
+   * @param {HttpLink} link
+   * @param {AbortSignal} signal
+   */
+  async #follow(link, signal) {
+    while (!this.#isClosed) {
+      try {
+        for await (const page of link.follow(`${this.#path}/events`, this.#offset, signal)) {
+          signal.throwIfAborted();
+          for (const event of page.events) this.#apply(event);
+          this.#offset = page.offset;
+          this.#isClosed = Boolean(page.closed);
+          this.#publish({ fresh: this.#view.fresh || this.#isClosed || Boolean(page.up_to_date), readError: null });
+        }
+      } catch (error) {
+        if (!signal.aborted) this.#publish({ fresh: false });
+        if (!hasCode(error, "run_not_found")) throw error;
+        // Someone may yet start it, so the reader says what it found and goes on waiting.
+        if (!this.#outbox.get(this.id)) this.#publish({ readError: error });
+      }
+    }
+  }
+
+  /** @param {LogEvent} event */
+  #apply(event) {
+    if (!isNext(event.run_seq ?? 0, this.#events.length)) return;
+    this.#events.push(event);
+    const view = (this.#view = { ...this.#view, parts: foldParts(this.#view.parts, event) });
+    view.status ??= "queued";
+    if (event.type === "run.waiting") this.#openRequests++;
+    if (event.type === "request.closed") this.#openRequests--;
+    if (event.type === "run.started" || view.status !== "queued") view.status = this.#openRequests ? "waiting" : "running";
+    if (event.type === "run.finished") {
+      Object.assign(view, { status: event.status, result: event.result ?? null, error: event.error });
+    }
+  }
+
+  /** @param {Partial<RunView>} changes */
+  #publish(changes) {
+    this.#view = { ...this.#view, ...changes, text: textOf(this.#view.parts) };
+    this.#watchers.notify();
+  }
+}

@@ -1,0 +1,111 @@
+/** The shapes on the wire, and those that views add to them. Wire names keep the server's spelling. */
+
+/** @import { ThreadlineError } from "./errors.js" */
+
+/**
+ * @typedef {"queued" | "running" | "waiting" | "completed" | "failed" | "cancelled" | "interrupted"} Status
+ * @typedef {{ code: string, status: number, detail: string, [field: string]: any }} Problem
+ * @typedef {{ type: string, seq: number, run_id?: string, run_seq?: number, [field: string]: any }} LogEvent
+ * @typedef {{ id: string, [field: string]: any }} Command
+ * @typedef {{ code: string, message: string }} RunError
+ */
+
+/**
+ * @typedef {object} Part
+ * @property {string} type `text`, `reasoning`, `tool`, `data` or `file`. Pass over any other.
+ * @property {string} [id]
+ * @property {string} [text]
+ * @property {string} [name]
+ * @property {any} [data]
+ * @property {any} [arguments]
+ * @property {string} [status]
+ * @property {any} [result]
+ * @property {string} [sha256]
+ * @property {string} [media_type]
+ */
+
+/**
+ * @typedef {object} Message
+ * @property {string} id
+ * @property {string | null} parent_id
+ * @property {"user" | "assistant"} role
+ * @property {string | null} run_id
+ * @property {Status} [status]
+ * @property {Part[]} parts
+ * @property {string[]} [siblings]
+ */
+
+/**
+ * @typedef {object} RunRequest
+ * @property {string} request_id
+ * @property {string} run_id
+ * @property {"approval" | "question" | "client_tool" | "sleep" | "child"} kind
+ * @property {string} [part_id]
+ * @property {string} [name]
+ * @property {any} [arguments]
+ * @property {any} [question]
+ * @property {string} [child_run_id]
+ * @property {string} [claim_id]
+ * @property {string} [until]
+ */
+
+/** @typedef {{ run_id: string, agent: string, message: Message, earlier_messages?: Message[] }} QueuedRun */
+
+/**
+ * @typedef {object} Snapshot
+ * @property {string} id
+ * @property {number} seq
+ * @property {string} offset
+ * @property {string | null} title
+ * @property {Record<string, any>} metadata
+ * @property {{ id: string, status: Status, agent: string, attempt: number } | null} active_run
+ * @property {RunRequest[]} requests
+ * @property {QueuedRun[]} queue
+ * @property {boolean} queue_held
+ * @property {Message[]} steering
+ * @property {boolean} has_more
+ * @property {Message[]} messages
+ */
+
+/**
+ * @typedef {object} Receipt
+ * @property {string} command_id
+ * @property {string} thread_id
+ * @property {string} [run_id]
+ * @property {string} [message_id]
+ * @property {Status} [previous_status]
+ * @property {number} seq
+ * @property {boolean} duplicate
+ */
+
+/**
+ * @typedef {{
+ *   id: string, thread_id: string, agent: string, status: Status, attempt: number, result: any,
+ *   error: RunError | null, streams: string[], [field: string]: any
+ * }} RunRecord
+ * @typedef {{ id: string, title: string | null, preview: string, updated_at: string, [field: string]: any }} ThreadSummary
+ */
+
+/**
+ * @typedef {"connecting" | "online" | "offline" | "blocked" | "closed"} Connection
+ * @typedef {"refused" | "unknown" | "cancelled"} Outcome
+ * @typedef {{ id: string, text: string, files: File[], state: "waiting" | "sending" | "accepted" }} PendingSend
+ * @typedef {{ id: string, text: string, files: File[], error: ThreadlineError, outcome: Outcome }} ReturnedDraft
+ * @typedef {Snapshot & {
+ *   fresh: boolean, error: ThreadlineError | null, pending: PendingSend[], returned: ReturnedDraft[]
+ * }} ThreadView
+ */
+
+/**
+ * @typedef {object} RunView
+ * @property {string} id
+ * @property {Status | null} status Null until the run's first event has been read.
+ * @property {Part[]} parts
+ * @property {string} text
+ * @property {any} result
+ * @property {RunError | null} error Why the run failed. Only `run.finished` sets it.
+ * @property {boolean} fresh
+ * @property {ThreadlineError | null} readError Why the run cannot be read. It says nothing about how the run went.
+ */
+
+export {};
