@@ -1,0 +1,77 @@
+/** The inspector's pane, and which run it shows: the thread's latest, until the user picks another. */
+
+/** @import { Message, ThreadView } from "../src/index.js" */
+
+import { byId, fill, h } from "./dom.js";
+import { summaryOf } from "./format.js";
+import { showRun } from "./run-panel.js";
+import { client } from "./server.js";
+
+const LISTED_MESSAGES = 100;
+
+const [pane, toggle, picker] = [byId("inspector"), byId("toggle-inspector"), byId("run-picker", HTMLSelectElement)];
+/** @type {Message[]} */
+let messages = [];
+let pickedId = "";
+/** @type {{ id: string, reading: AbortController } | undefined} */
+let shown;
+let listed = "";
+
+toggle.onclick = () => setOpen(Boolean(pane.hidden));
+byId("close-inspector").onclick = () => setOpen(false);
+pane.onkeydown = (event) => void (event.key === "Escape" && setOpen(false));
+picker.onchange = () => inspect(picker.value);
+// A read ends when the connection is blocked, and starts again after the sign-in.
+client.onConnection(draw);
+
+/** @param {string} runId Empty for the latest. */
+export function inspect(runId) {
+  pickedId = runId;
+  setOpen(true);
+}
+
+/** @returns {(view: ThreadView) => void} */
+export function showInspector() {
+  pickedId = "";
+  return (view) => {
+    messages = view.messages;
+    draw();
+  };
+}
+
+/** @param {boolean} isOpen */
+function setOpen(isOpen) {
+  pane.hidden = !isOpen;
+  toggle.ariaExpanded = String(isOpen);
+  draw();
+  (isOpen ? pane : toggle).focus();
+}
+
+function stopReading() {
+  shown?.reading.abort();
+  shown = undefined;
+}
+
+function draw() {
+  if (pane.hidden || client.connection === "blocked") return stopReading();
+  listRuns();
+  const id = pickedId || (messages.at(-1)?.run_id ?? "");
+  if (id === shown?.id) return;
+  stopReading();
+  shown = { id, reading: new AbortController() };
+  if (id) void showRun(byId("inspected"), id, inspect, shown.reading.signal);
+  else fill(byId("inspected"), h("p", "empty", "Send a message to see its run's steps, attempts and events."));
+}
+
+function listRuns() {
+  const wanted = `${pickedId} ${messages.length} ${messages.at(-1)?.id}`;
+  if (wanted === listed) return;
+  listed = wanted;
+  const recent = messages.slice(-LISTED_MESSAGES);
+  const options = recent.flatMap(({ role, run_id }, index) => {
+    return role === "assistant" && run_id && index ? [new Option(summaryOf(recent[index - 1].parts), run_id)] : [];
+  });
+  const isListed = !pickedId || options.some(({ value }) => value === pickedId);
+  fill(picker, new Option("Latest in this thread", ""), !isListed && new Option(pickedId, pickedId), ...options.reverse());
+  picker.value = pickedId;
+}

@@ -1,0 +1,51 @@
+/** What the page tells its user apart from the conversation. */
+
+/** @import { Child } from "./dom.js" */
+
+import { ThreadlineError } from "../src/index.js";
+import { byId, h } from "./dom.js";
+import { iconButton } from "./icons.js";
+
+/** @type {Map<string, HTMLElement>} */
+const shown = new Map();
+
+/**
+ * Shows a strip under the header, in place of the last one on the same topic.
+ *
+ * @param {"error" | "connection" | "acknowledgement" | "draft"} topic
+ * @param {string} text
+ * @param {Child} [action]
+ */
+export function notify(topic, text, action = iconButton("close", "Dismiss", () => withdraw(topic))) {
+  withdraw(topic);
+  shown.set(topic, byId("notices").appendChild(h("div", `notice ${topic}-notice`, h("p", {}, text), action)));
+}
+
+/** @param {string[]} topics */
+export function withdraw(...topics) {
+  for (const topic of topics) shown.get(topic)?.remove();
+}
+
+/**
+ * Shows why a request failed. A 401 is left to the sign-in form, and anything that is not the client's is a bug.
+ *
+ * @param {unknown} error
+ */
+export function report(error) {
+  if (!(error instanceof ThreadlineError)) throw error;
+  if (error.status !== 401 && error.code !== "client_closed") notify("error", error.message);
+}
+
+/**
+ * For a command that holds typed text. If it fails, the view's `returned` has the text and the reason.
+ *
+ * @param {unknown} error
+ */
+export function leaveToReturned(error) {
+  if (!(error instanceof ThreadlineError)) throw error;
+}
+
+/** @param {string} text For screen readers alone. */
+export function announce(text) {
+  byId("announcer").replaceChildren(h("p", {}, text));
+}

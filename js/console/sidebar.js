@@ -1,0 +1,115 @@
+/** The list of threads. It has no log to follow, so it is read again whenever it may have changed. */
+
+/** @import { ThreadSummary } from "../src/index.js" */
+/** @import { Row } from "./list.js" */
+
+import { byId, h, setText } from "./dom.js";
+import { timeOrDay } from "./format.js";
+import { List } from "./list.js";
+import { report } from "./notices.js";
+import { client } from "./server.js";
+
+const PAGE_LENGTH = 50;
+const REFRESH_MS = 10_000;
+
+const list = new List(byId("threads"), ({ id }) => id, threadRow);
+/** Fires `change` when the list has been read. */
+export const threadList = new EventTarget();
+/** @type {ThreadSummary[]} */
+let threads = [];
+let currentId = "";
+let pages = 1;
+let isReading = false;
+let isStale = false;
+
+/** @param {string} id */
+export const previewOf = (id) => threads.find((thread) => thread.id === id)?.preview;
+
+export function showSidebar() {
+  byId("open-sidebar").onclick = () => setDrawer(true);
+  byId("close-sidebar").onclick = byId("scrim").onclick = () => setDrawer(false);
+  byId("sidebar").onkeydown = (event) => void (event.key === "Escape" && setDrawer(false));
+  byId("threads").onclick = () => setDrawer(false);
+  byId("new-thread").onclick = () => {
+    setDrawer(false);
+    location.hash = "";
+  };
+  byId("more-threads").onclick = () => {
+    pages++;
+    refreshThreads();
+  };
+  matchMedia("(width < 56rem)").onchange = () => setDrawer(false);
+  client.onConnection(refreshThreads);
+  document.addEventListener("visibilitychange", refreshThreads);
+  setInterval(refreshThreads, REFRESH_MS);
+}
+
+/** @param {string} id */
+export function markCurrent(id) {
+  currentId = id;
+  draw();
+}
+
+export function refreshThreads() {
+  isStale = true;
+  if (isReading || document.hidden || client.connection !== "online") return;
+  isReading = true;
+  read()
+    .catch(report)
+    .finally(() => {
+      isReading = false;
+      if (isStale) refreshThreads();
+    });
+}
+
+async function read() {
+  isStale = false;
+  const found = [];
+  let cursor = null;
+  for (let count = 0; count < pages && (cursor || !count); count++) {
+    const page = await client.threads({ limit: PAGE_LENGTH, cursor });
+    found.push(...page.threads);
+    cursor = page.next_cursor;
+  }
+  threads = found;
+  byId("more-threads").hidden = !cursor;
+  draw();
+  threadList.dispatchEvent(new Event("change"));
+}
+
+function draw() {
+  list.update(threads.map((thread) => ({ ...thread, isCurrent: thread.id === currentId })));
+}
+
+/**
+ * @param {ThreadSummary} thread
+ * @returns {Row<ThreadSummary>}
+ */
+function threadRow({ id }) {
+  const [name, time] = [h("span", "clipped"), h("time")];
+  const activity = h("span", { className: "status", role: "img", ariaLabel: "Has an active run" });
+  activity.dataset.status = "running";
+  const link = h("a", { href: `#${id}` }, name, activity, time);
+  return {
+    element: h("li", {}, link),
+    update({ title, preview, updated_at, active_run_id, isCurrent }) {
+      setText(name, title || preview || id);
+      setText(time, timeOrDay(updated_at));
+      activity.hidden = !active_run_id;
+      time.hidden = Boolean(active_run_id);
+      link.ariaCurrent = isCurrent ? "page" : null;
+    },
+  };
+}
+
+/**
+ * On a narrow screen the list slides over the chat.
+ *
+ * @param {boolean} isOpen
+ */
+function setDrawer(isOpen) {
+  if (byId("chat").inert === isOpen) return;
+  byId("sidebar").classList.toggle("open", isOpen);
+  byId("chat").inert = isOpen;
+  byId(isOpen ? "close-sidebar" : "open-sidebar").focus();
+}
