@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from threadline.app import App
+    from threadline.client.client import Client
+    from threadline.client.files import File
+    from threadline.client.tools import background
+    from threadline.client.views import RunView, ThreadView
     from threadline.core.commands import Receipt
     from threadline.core.errors import (
         ChildRunFailed,
@@ -25,14 +29,19 @@ if TYPE_CHECKING:
 __all__ = [
     "App",
     "ChildRunFailed",
+    "Client",
+    "File",
     "Message",
     "Receipt",
     "Run",
     "RunFailed",
+    "RunView",
+    "ThreadView",
     "ThreadlineError",
     "ToolDenied",
     "ToolFailed",
     "ToolOutcomeUnknown",
+    "background",
     "idempotency_key",
     "tool",
 ]
@@ -41,14 +50,19 @@ __all__ = [
 _MODULE_BY_NAME = {
     "App": "app",
     "ChildRunFailed": "core.errors",
+    "Client": "client.client",
+    "File": "client.files",
     "Message": "core.messages",
     "Receipt": "core.commands",
     "Run": "runtime.run",
     "RunFailed": "core.errors",
+    "RunView": "client.views",
+    "ThreadView": "client.views",
     "ThreadlineError": "core.errors",
     "ToolDenied": "core.errors",
     "ToolFailed": "core.errors",
     "ToolOutcomeUnknown": "core.errors",
+    "background": "client.tools",
     "idempotency_key": "runtime.steps",
     "tool": "runtime.tools",
 }

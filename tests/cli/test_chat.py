@@ -8,9 +8,8 @@ from textual import events
 from tests.support.api import until
 from tests.support.proxy import Proxy
 from tests.support.servers import serve
-from threadline import App, tool
+from threadline import App, Client, tool
 from threadline.cli.chat import Chat
-from threadline.client.connection import Connection
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def db(sqlite_db):
 
 @contextlib.asynccontextmanager
 async def chatting(url, agent=None):
-    async with Connection(url) as server, Chat(server, "t", agent).run_test(size=(80, 40)) as pilot:
+    async with Client(url, resends=None) as client, Chat(client, "t", agent).run_test(size=(80, 40)) as pilot:
         yield pilot
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
 
+from tests.support.api import until
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port, run_cli
 from threadline.cli.terminal import GrowingText, inert
@@ -40,6 +42,48 @@ async def test_send_prints_each_word_once_when_the_ack_and_the_stream_are_cut(ap
         assert await sending == (0, "one two three\n", "")
         assert proxy.cuts == 2
     assert await api.transcript() == ["Hi", "one two three"]
+
+
+async def test_send_prints_each_word_once_through_any_number_of_cuts(api, proxy, stage):
+    proxy.cut_request_when = lambda data: b'"type":"send"' in data and proxy.cuts < 4
+    sending = asyncio.create_task(run_cli("send", "Hi", "--thread", "t", "--url", proxy.url))
+    puppet = await stage.next()
+    words = [f"word{number} " for number in range(8)]
+    uncut = {word.encode() for word in words}
+
+    def is_new_word(data):
+        found = {word for word in uncut if word in data}
+        uncut.difference_update(found)
+        return found
+
+    proxy.cut_when = is_new_word
+    for word in words:
+        await puppet.say(word)
+        await until(lambda: not uncut & {word.encode()})  # noqa: B023
+        await until(lambda: proxy.requests[-1].startswith(b"GET /v1/runs/"))
+    puppet.finish()
+
+    assert await sending == (0, "".join(words) + "\n", "")
+    assert proxy.cuts == 12
+
+
+async def test_send_attaches_files(api, cli, tmp_path):
+    (tmp_path / "cat.png").write_bytes(b"\x89PNG")
+    (tmp_path / "notes").write_bytes(b"")
+    arguments = ("send", "Look", "--agent", "echo", "--thread", "t", "--file", "cat.png", "--file", "notes")
+    assert await cli(*arguments, cwd=tmp_path) == (0, "Look \n", "")
+    _, cat, notes = (await api.snapshot())["messages"][0]["parts"]
+    assert (cat["name"], cat["media_type"], notes["media_type"]) == ("cat.png", "image/png", "application/octet-stream")
+    assert (await api.http.get(f"/v1/files/{cat['sha256']}")).content == b"\x89PNG"
+
+
+async def test_serve_loads_neither_the_client_nor_the_screens():
+    code = (
+        "import sys, threadline.cli, threadline.cli.process\n"
+        "sys.exit(' '.join({'httpx2', 'rich.table', 'textual'} & set(sys.modules)) or 0)"
+    )
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", code)
+    assert await process.wait() == 0
 
 
 async def test_send_now_interrupts_and_the_interrupted_send_fails(cli, stage):
@@ -86,6 +130,7 @@ async def test_tail_shows_a_threads_past_and_follows_it(api, processes):
         (["send", ""], "empty"),
         (["send", "Hi", "--agent", "nope"], "There is no agent 'nope'"),
         (["send", "Hi", "--thread", "../runs"], "not a valid thread id"),
+        (["send", "Hi", "--file", "no-such-file"], "Cannot read no-such-file"),
         (["tail", "nope"], "There is no thread 'nope'"),
         (["chat"], "needs a terminal"),
         (["threads", "--url", "127.0.0.1:99999"], "must be like http://HOST:PORT"),

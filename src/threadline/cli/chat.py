@@ -1,6 +1,8 @@
 """`threadline chat`: a view of one thread above a composer that is never locked."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, ClassVar
 
 from textual.app import App, ComposeResult
@@ -10,11 +12,11 @@ from textual.widgets import Footer, Static
 
 from threadline.cli.terminal import inert
 from threadline.cli.widgets import Composer, Turn, fill, prompt_for
-from threadline.client.connection import Connection, Unreachable, new_id, run_path
+from threadline.client.client import Client
+from threadline.client.views import ThreadView
 from threadline.core.errors import ThreadlineError
 from threadline.core.messages import Message
 from threadline.core.thread import Request
-from threadline.core.view import Snapshot, View
 
 _FRAME_SECONDS = 0.04
 
@@ -39,17 +41,12 @@ class Chat(App[Exception]):
     Composer, Composer:focus { height: auto; max-height: 10; border: round $accent; }
     """
 
-    def __init__(self, server: Connection, thread_id: str, agent: str | None) -> None:
+    def __init__(self, client: Client, thread_id: str, agent: str | None) -> None:
         super().__init__()
-        self._server = server
-        self._chat_thread_id = thread_id
+        self._client = client
+        self._thread = client.thread(thread_id)
         self._agent = agent
-        self._view = View(Snapshot(id=thread_id))
         self._changed = asyncio.Event()
-        self._connected = True
-        self._in_order = asyncio.Lock()
-        self._pending: dict[str, str] = {}  # Text by command id, until the view has reached the message.
-        self._accepted_at: dict[str, int] = {}
         self._turns: dict[str, Turn] = {}
         self._failures: dict[str, str] = {}
         self._transcript = VerticalScroll(id="transcript", can_focus=False)
@@ -57,117 +54,83 @@ class Chat(App[Exception]):
         self._composer = Composer(highlight_cursor_line=False, placeholder="Enter sends. Ctrl-J starts a new line.")
 
     def unsent(self) -> list[str]:
-        texts = [text for command_id, text in self._pending.items() if command_id not in self._accepted_at]
+        texts = [send.text for send in self._thread.view.pending if send.state != "accepted"]
         return [text for text in (*texts, self._composer.text) if text.strip()]
 
     def compose(self) -> ComposeResult:
         yield from (self._transcript, self._queue, self._composer, Footer())
 
     def on_mount(self) -> None:
-        self._server.on_connected = self._on_connected
         self._transcript.anchor()
         self.run_worker(self._follow())
+        self.run_worker(self._follow_connection())
         self.run_worker(self._draw_changes())
 
     def on_composer_submitted(self, draft: Composer.Submitted) -> None:
-        request = next((r for r in self._view.snapshot().requests if r.kind in ("approval", "question")), None)
+        view = self._thread.view
+        request = next((r for r in view.requests if r.kind in ("approval", "question")), None)
         if request and not draft.now and (answer := _as_answer(request, draft.text.strip())):
-            self.run_worker(self._respond(request, answer, draft.text))
+            self._command(partial(self._thread.respond, request.request_id, **answer), draft.text)
         elif draft.text.strip():
-            self._send(draft.text, if_busy="interrupt" if draft.now else None)
+            self._transcript.anchor()
+            self._command(partial(self._send, draft.text, draft.now), draft.text)
         elif draft.now:
-            self._promote_first()
-
-    def _promote_first(self) -> None:
-        if queue := self._view.snapshot().queue:
-            self.run_worker(self._command("promote", run_id=queue[0].run_id, interrupts=self._run_in_view()))
-        elif self._pending:
-            self.run_worker(
-                self._command("promote", command_id=next(reversed(self._pending)), interrupts=self._run_in_view())
-            )
-
-    def _run_in_view(self) -> str | None:
-        """The run that the user means to stop. A command that is delayed must not stop a later one."""
-        active = self._view.snapshot().active_run
-        return active.id if active else next(iter(self._pending), None)
+            self._command(self._promote_first)
 
     def on_composer_stopped(self) -> None:
-        if active := self._view.snapshot().active_run:
-            self.run_worker(self._command("cancel", run_id=active.id))
-        elif self._pending:
-            self.run_worker(self._command("cancel", command_id=next(iter(self._pending))))
+        self._command(self._thread.stop)
 
     def action_scroll(self, pages: int) -> None:
         (self._transcript.scroll_page_up if pages < 0 else self._transcript.scroll_page_down)()
 
-    def _send(self, text: str, if_busy: str | None) -> None:
-        command_id = new_id()
-        interrupts = self._run_in_view() if if_busy else None
-        self._pending[command_id] = text
-        self._changed.set()
-        self._transcript.anchor()
-        self.run_worker(self._deliver(command_id, text, if_busy=if_busy, interrupts=interrupts))
+    async def _send(self, text: str, now: bool) -> None:
+        """Whatever was handed back went into the composer, so it is in this text or has been thrown away."""
+        returned = self._thread.view.returned
+        replaces = next((draft.id for draft in returned if draft.text in text), None)
+        for draft in returned:
+            if draft.id != replaces:
+                self._thread.dismiss(draft.id)
+        await self._thread.send(text, agent=self._agent, if_busy="interrupt" if now else None, replaces=replaces)
 
-    async def _deliver(self, command_id: str, text: str, **options: str | None) -> None:
-        """Only a refusal hands the text back. While the outcome is unknown, the same command goes again."""
-        fields = {"id": command_id, "message_id": command_id, "text": text, "agent": self._agent, **options}
-        async with self._in_order:
-            while command_id in self._pending and command_id not in self._accepted_at:
-                try:
-                    self._accepted_at[command_id] = (
-                        await self._server.command(self._chat_thread_id, "send", **fields)
-                    ).seq
-                except Unreachable:
-                    await asyncio.sleep(1)
-                except ThreadlineError as refusal:
-                    if refusal.retryable or refusal.status >= 500:
-                        await asyncio.sleep(1)
-                    else:
-                        self._pending.pop(command_id, None)
-                        self._hand_back(text, refusal)
-        self._changed.set()
+    async def _promote_first(self) -> None:
+        view = self._thread.view
+        if view.queue or view.pending:
+            await self._thread.promote(view.queue[0].run_id if view.queue else view.pending[-1].id)
 
-    async def _respond(self, request: Request, answer: dict[str, Any], text: str) -> None:
-        try:
-            await self._server.command(self._chat_thread_id, "respond", request_id=request.request_id, **answer)
-        except (ThreadlineError, Unreachable) as error:
-            self._hand_back(text, error)
+    def _command(self, command: Callable[[], Awaitable[object]], typed: str = "") -> None:
+        """Workers start in the order of the keys, which is then the order of the outbox."""
 
-    def _hand_back(self, text: str, error: Exception) -> None:
-        self._composer.insert(f"{text}\n" if self._composer.text else text, (0, 0))
-        self._complain(error)
+        async def carry_out() -> None:
+            try:
+                await command()
+            except ThreadlineError as error:
+                if typed and not any(send.text == typed for send in self._thread.view.pending):
+                    self._composer.insert(f"{typed}\n" if self._composer.text else typed, (0, 0))
+                self.notify(inert(str(error)), severity="error", markup=False, timeout=10)
 
-    async def _command(self, kind: str, **fields: str | None) -> None:
-        try:
-            async with self._in_order:
-                await self._server.command(self._chat_thread_id, kind, **fields)
-        except (ThreadlineError, Unreachable) as error:
-            self._complain(error)
-
-    def _complain(self, error: Exception) -> None:
-        self.notify(inert(str(error)), severity="error", markup=False, timeout=10)
-
-    def _on_connected(self, connected: bool) -> None:
-        self._connected = connected
-        self._changed.set()
+        self.run_worker(carry_out())
 
     async def _follow(self) -> None:
         try:
-            async for view in self._server.watch(self._chat_thread_id):
-                self._view = view
+            async for _ in self._thread.watch():
                 self._changed.set()
-        except (ThreadlineError, Unreachable) as error:
+        except ThreadlineError as error:
             self.exit(error)
+
+    async def _follow_connection(self) -> None:
+        async for _ in self._client.watch_connection():
+            self._changed.set()
 
     async def _draw_changes(self) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            snapshot = self._view.snapshot()
-            await self._draw_transcript(snapshot.messages)
-            self._draw_queue(snapshot)
-            state = "reconnecting…" if not self._connected else "answering" if snapshot.active_run else "idle"
-            self._composer.border_title = f"{self._chat_thread_id} · {state}"
+            view = self._thread.view
+            await self._draw_transcript(view.messages)
+            self._draw_queue(view)
+            is_away = self._client.connection == "offline"
+            state = "reconnecting…" if is_away else "answering" if view.active_run else "idle"
+            self._composer.border_title = f"{self._thread.id} · {state}"
             await asyncio.sleep(_FRAME_SECONDS)
 
     async def _draw_transcript(self, messages: list[Message]) -> None:
@@ -185,21 +148,17 @@ class Chat(App[Exception]):
     async def _failure(self, message: Message) -> str | None:
         if message.status == "failed" and message.run_id and message.id not in self._failures:
             try:
-                self._failures[message.id] = (await self._server.get(run_path(message.run_id)))["error"]["message"]
-            except (ThreadlineError, Unreachable) as error:
+                reason = (await self._client.run(message.run_id).get()).error
+                self._failures[message.id] = reason.message if reason else ""
+            except ThreadlineError as error:
                 self._failures[message.id] = f"The reason could not be fetched. {error}"
         return self._failures.get(message.id)
 
-    def _draw_queue(self, snapshot: Snapshot) -> None:
-        queued = [run.message for run in snapshot.queue]
-        seen = {message.id for message in [*queued, *snapshot.messages]}
-        for command_id in list(self._pending):
-            if command_id in seen or self._accepted_at.get(command_id, snapshot.seq + 1) <= snapshot.seq:
-                del self._pending[command_id]
-        rows = [prompt_for(request) for request in snapshot.requests]
-        rows += [("held" if snapshot.queue_held else "queued", message.text) for message in queued]
-        rows += [("steering", message.text) for message in snapshot.steering]
-        rows += [("sending", text) for text in self._pending.values()]
+    def _draw_queue(self, view: ThreadView) -> None:
+        rows = [prompt_for(request) for request in view.requests]
+        rows += [("held" if view.queue_held else "queued", run.message.text) for run in view.queue]
+        rows += [("steering", message.text) for message in view.steering]
+        rows += [("sending", send.text) for send in view.pending]
         fill(self._queue, [f"{state}: {' '.join(text[:500].split())}" for state, text in rows])
 
 

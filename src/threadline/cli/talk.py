@@ -1,23 +1,25 @@
-"""The commands that talk to a running server."""
+"""The commands that talk to a running server. The client and the screens are imported only when one is run."""
 
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from threadline.cli.terminal import GrowingText, fail, flag, inert, note
-from threadline.client.connection import Connection, Unreachable, new_id, run_path, thread_path
-from threadline.core.answer import Answer
 from threadline.core.errors import ThreadlineError
-from threadline.core.events import RunFinished, RunWaiting, event_from_json
+from threadline.core.thread import RunRecord
 
+if TYPE_CHECKING:
+    from threadline import Client, File, RunView
+    from threadline.client.run import RunHandle
+    from threadline.client.thread import ThreadHandle
+
+_PATIENCE_SECONDS = 30
 _DEFAULT_URL = "http://127.0.0.1:8440"
 _Url = Annotated[str, flag("--url", "The server.")]
 _Token = Annotated[str | None, flag("--token", "Sent as a bearer token.")]
@@ -34,18 +36,16 @@ def chat(thread: _Thread = None, agent: _Agent = None, url: _Url = _DEFAULT_URL,
 
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         fail("`threadline chat` needs a terminal. In a script, use `threadline send`.")
-    thread_id = thread or new_id()
 
-    async def work(server: Connection) -> None:
-        thread_path(thread_id)
-        await server.get("/v1/threads", limit=1)  # Fail here, before the screen is taken over.
-        screen = Chat(server, thread_id, agent)
+    async def work(client: "Client") -> None:
+        handle = client.thread(thread or None)
+        screen = Chat(client, handle.id, agent)
         error = await screen.run_async()
         for text in screen.unsent():
             note(f"Not sent, or not confirmed: {text}")
         if error:
             raise error
-        note(f"To rejoin: threadline chat --thread {thread_id}{f' --agent {agent}' if agent else ''}{_url_flag(url)}")
+        note(f"To rejoin: threadline chat --thread {handle.id}{f' --agent {agent}' if agent else ''}{_url_flag(url)}")
 
     _talk(url, token, work)
 
@@ -54,27 +54,28 @@ def send(
     text: Annotated[str, typer.Argument(help="The message, or - to read it from standard input.")],
     thread: _Thread = None,
     agent: _Agent = None,
+    paths: Annotated[list[Path] | None, flag("--file", "Attach this file. Repeatable.")] = None,
     now: Annotated[bool, flag("--now", "Interrupt the thread's active run instead of queueing.")] = False,
     url: _Url = _DEFAULT_URL,
     token: _Token = None,
     as_json: _Json = False,
 ) -> None:
     """Send a message and print the answer. Exits with 1 unless the run completes."""
-    thread_id = new_id() if thread is None else thread
     try:
         raw = sys.stdin.buffer.read() if text == "-" else text.encode(errors="surrogateescape")
         message = raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         fail(f"The message is not UTF-8: {error}.")
+    files = [_read_attachment(path) for path in paths or ()]
 
-    async def work(server: Connection) -> None:
-        if_busy = "interrupt" if now else None
-        receipt = await server.command(thread_id, "send", text=message, agent=agent, if_busy=if_busy)
+    async def work(client: "Client") -> None:
+        handle = client.thread(thread)
+        receipt = await handle.send(message, files=files, agent=agent, if_busy="interrupt" if now else None)
         assert receipt.run_id
         if thread is None:
-            note(f"Thread {thread_id}")
+            note(f"Thread {handle.id}")
         try:
-            await _print_run(server, receipt.run_id, as_json)
+            await _print_run(client.run(receipt.run_id), as_json)
         except asyncio.CancelledError:
             note(f"\nThe run goes on. To rejoin: threadline tail {receipt.run_id}{_url_flag(url)}")
             raise
@@ -85,15 +86,15 @@ def send(
 def tail(target: _ThreadOrRun, url: _Url = _DEFAULT_URL, token: _Token = None, as_json: _Json = False) -> None:
     """Follow a thread until Ctrl-C, or a run to its end. With --json, print every event."""
 
-    async def work(server: Connection) -> None:
-        if await _find_run(server, target):
-            await _print_run(server, target, as_json)
+    async def work(client: "Client") -> None:
+        if await _find_run(client, target):
+            await _print_run(client.run(target), as_json)
         elif as_json:
-            async for batch in server.events(thread_path(target)):
-                _print_json(*batch)
+            async for event in client.thread(target).events():
+                _print_json(event)
         else:
-            await server.snapshot(target)
-            await _print_thread(server, target)
+            await client.thread(target).get()
+            await _print_thread(client.thread(target))
 
     _talk(url, token, work)
 
@@ -106,11 +107,11 @@ def threads(limit: _Limit = 50, url: _Url = _DEFAULT_URL, token: _Token = None, 
         queued = f", {thread['queue_length']} queued" if thread["queue_length"] else ""
         return [thread["id"], state + queued, _when(thread["updated_at"]), thread["title"] or thread["preview"]]
 
-    async def work(server: Connection) -> None:
-        page = await server.get("/v1/threads", limit=limit)
+    async def work(client: "Client") -> None:
+        page = await client.threads(limit=limit)
         _print_list(page, "threads", ["Thread", "State", "Updated", "Title"], row, as_json)
 
-    _talk(url, token, work)
+    _talk(url, token, work, _PATIENCE_SECONDS)
 
 
 def runs(
@@ -127,11 +128,11 @@ def runs(
         state = f"{run['status']}: {run['error']['code']}" if run["error"] else run["status"]
         return [run["id"], state, _when(run["created_at"]), run["agent"], run["thread_id"]]
 
-    async def work(server: Connection) -> None:
-        page = await server.get("/v1/runs", thread_id=thread, status=status, limit=limit)
+    async def work(client: "Client") -> None:
+        page = await client.runs(thread_id=thread, status=status, limit=limit)
         _print_list(page, "runs", ["Run", "Status", "Created", "Agent", "Thread"], row, as_json)
 
-    _talk(url, token, work)
+    _talk(url, token, work, _PATIENCE_SECONDS)
 
 
 def cancel(
@@ -143,18 +144,19 @@ def cancel(
 ) -> None:
     """Stop a run, or a thread's active run."""
 
-    async def work(server: Connection) -> None:
-        if run := await _find_run(server, target):
-            thread_id, run_id = run["thread_id"], target
-        elif active := (await server.snapshot(target)).active_run:
+    async def work(client: "Client") -> None:
+        if run := await _find_run(client, target):
+            thread_id, run_id = run.thread_id, target
+        elif active := (await client.thread(target).get()).active_run:
             thread_id, run_id = target, active.id
         else:
             note(f"Thread {target} has no active run.")
-            receipt = await server.command(target, "hold_queue") if hold_queue else None
+            receipt = await client.thread(target).hold_queue() if hold_queue else None
             if as_json:
                 _print_json(receipt)
             return
-        receipt = await server.command(thread_id, "cancel", run_id=run_id, hold_queue=hold_queue)
+        receipt = await client.thread(thread_id).cancel(run_id, hold_queue=hold_queue)
+        assert receipt
         if as_json:
             _print_json(receipt)
         elif receipt.previous_status in ("queued", "running", "waiting"):
@@ -162,58 +164,85 @@ def cancel(
         else:
             print(f"{run_id} had already ended: {receipt.previous_status}.")
 
-    _talk(url, token, work)
+    _talk(url, token, work, _PATIENCE_SECONDS)
 
 
-def _talk(url: str, token: str | None, work: Callable[[Connection], Awaitable[None]]) -> None:
+def _talk(
+    url: str, token: str | None, work: Callable[["Client"], Awaitable[None]], patience_seconds: float | None = None
+) -> None:
+    """Once the server has answered, work that has no `patience_seconds` waits out any outage."""
+    from threadline import Client
+
     try:
-        server = Connection(url, token)
+        client = Client(url, token=token, resends=None)
     except ValueError as error:
         fail(str(error))
 
     async def connected() -> None:
-        async with server:
-            await work(server)
+        async with client:
+            await asyncio.wait_for(client.connect(), _PATIENCE_SECONDS)
+            async with asyncio.timeout(patience_seconds):
+                await work(client)
 
     try:
         asyncio.run(connected())
-    except (ThreadlineError, Unreachable) as error:
+    except ThreadlineError as error:
+        fail(str(error))
+    except TimeoutError:
+        fail(f"{url} did not answer within {_PATIENCE_SECONDS} seconds. Check the server, or give its --url.")
+
+
+def _read_attachment(path: Path) -> "File":
+    from threadline import File
+
+    try:
+        return File.from_path(path)
+    except OSError as error:
+        fail(f"Cannot read {path}: {error.strerror}.")
+    except ThreadlineError as error:
         fail(str(error))
 
 
-async def _find_run(server: Connection, run_id: str) -> Any:
+async def _find_run(client: "Client", run_id: str) -> RunRecord | None:
     try:
-        return await server.get(run_path(run_id))
+        return await client.run(run_id).get()
     except ThreadlineError as error:
         if error.code != "run_not_found":
             raise
         return None
 
 
-async def _print_run(server: Connection, run_id: str, as_json: bool) -> None:
-    answer, output, last = Answer(), GrowingText(), None
-    async for batch in server.events(run_path(run_id)):
-        events = [event_from_json(event) for event in batch]
-        last = events[-1]
-        if isinstance(last, RunWaiting) and last.kind in ("approval", "question") and not as_json:
-            note(f"\n[The run is waiting for a person ({last.kind}). `threadline chat --thread` can answer.]")
-        if as_json:
-            _print_json(*batch)
-        else:
-            answer.apply(events)
-            output.show(answer.text(), final=isinstance(last, RunFinished))
-    assert isinstance(last, RunFinished)
-    if last.result is not None and not (as_json or answer.text()):
-        _print_json(last.result)
-    if last.status != "completed":
-        fail(f"The run failed. {last.error.message}" if last.error else f"The run was {last.status}.")
+async def _print_run(run: "RunHandle", as_json: bool) -> None:
+    if as_json:
+        async for event in run.events():
+            _print_json(event)
+        status, failure = event["status"], event["error"] and event["error"]["message"]
+    else:
+        last = await _print_answer(run)
+        status, failure = last.status, last.error and last.error.message
+    if status != "completed":
+        fail(f"The run was {status}." if failure is None else f"The run failed. {failure}")
 
 
-async def _print_thread(server: Connection, thread_id: str) -> None:
+async def _print_answer(run: "RunHandle") -> "RunView":
+    output, announced = GrowingText(), set()
+    async for view in run.watch():
+        output.show(view.text)
+        for request in view.requests:
+            if view.fresh and request.kind in ("approval", "question") and request.request_id not in announced:
+                announced.add(request.request_id)
+                note(f"\n[The run is waiting for a person ({request.kind}). `threadline chat --thread` can answer.]")
+    output.show(view.text, final=True)
+    if view.result is not None and not view.text:
+        _print_json(view.result)
+    return view
+
+
+async def _print_thread(thread: "ThreadHandle") -> None:
     growing: dict[str, GrowingText] = {}
     done: set[str] = set()
-    async for view in server.watch(thread_id):
-        for message in view.snapshot().messages:
+    async for view in thread.watch():
+        for message in view.messages:
             if message.id in done:
                 continue
             if message.id not in growing:
@@ -230,6 +259,10 @@ async def _print_thread(server: Connection, thread_id: str) -> None:
 def _print_list(
     page: dict[str, Any], key: str, columns: list[str], row: Callable[[dict[str, Any]], list[str]], as_json: bool
 ) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     if as_json:
         _print_json(page[key])
     elif not page[key]:

@@ -1,0 +1,143 @@
+"""`Client`, which puts the parts together."""
+
+import functools
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import Any, Self
+
+from threadline.client.entries import Entry, command_of, given, new_id
+from threadline.client.files import File, check_size, part_of, upload
+from threadline.client.outbox import Outbox
+from threadline.client.readers import Readers
+from threadline.client.run import RunHandle
+from threadline.client.run_reader import RunReader
+from threadline.client.storage import Storage
+from threadline.client.supervisor import Connection, Supervisor, Token
+from threadline.client.thread import ThreadHandle
+from threadline.client.thread_reader import ThreadReader
+from threadline.client.tools import Tools
+from threadline.client.transport import Transport, file_path
+from threadline.core.commands import thread_of_run
+
+
+class Client:
+    """A connection to a Threadline server that outlasts outages. Use it in `async with`.
+
+    `token` is a bearer token, or a function that is asked for one at each attempt to connect. `outbox` is a file that
+    keeps unanswered commands for the next process. `tools` are run for agents on the threads that are being watched.
+    `resends` limits how often a command whose answer was lost goes again; None is no limit. A socket that carries
+    nothing for `silence_seconds` is taken for dead, so keep that above the server's `--long-poll`.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8440",
+        *,
+        token: Token = None,
+        outbox: str | os.PathLike[str] | None = None,
+        tools: Mapping[str, Callable[..., Any]] | None = None,
+        resends: int | None = 2,
+        silence_seconds: float = 45,
+    ) -> None:
+        if not silence_seconds > 0 or (resends is not None and resends < 0):
+            raise ValueError("`silence_seconds` must be above 0, and `resends` 0 or more, or None.")
+        self._transport = Transport(url, silence_seconds)
+        self._supervisor = supervisor = Supervisor(self._transport, token)
+        self._storage = None if outbox is None else Storage(outbox)
+        self._outbox = Outbox(supervisor, self._storage, resends)
+        runner = Tools(supervisor, self._outbox, tools or {})
+        self._threads = Readers(supervisor, functools.partial(ThreadReader, supervisor, self._outbox, runner))
+        self._runs = Readers(supervisor, functools.partial(RunReader, supervisor, self._outbox))
+        self._was_opened = False
+
+    async def __aenter__(self) -> Self:
+        if self._was_opened:
+            raise RuntimeError("A Client can be opened once. Create another.")
+        self._was_opened = True
+        saved = await self._storage.open() if self._storage else []
+        self._supervisor.open()
+        self._outbox.restore(saved)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            await self._supervisor.close()
+        finally:
+            if self._storage:
+                await self._storage.close()
+
+    @property
+    def connection(self) -> Connection:
+        return self._supervisor.state
+
+    async def watch_connection(self) -> AsyncGenerator[Connection]:
+        """The state of the connection, and then the latest after each change, up to "closed"."""
+        shown = None
+        while shown != "closed":
+            await self._supervisor.changes.until(lambda: self.connection != shown)  # noqa: B023
+            shown = self.connection
+            yield shown
+
+    async def connect(self) -> None:
+        """Waits until the client is online. Unlike any other call, it raises if there is no server at the URL."""
+        await self._supervisor.connect()
+
+    def reconnect(self) -> None:
+        """Drops every socket and connects again at once, with a fresh token. This is what ends "blocked"."""
+        self._supervisor.reconnect()
+
+    async def flush(self) -> None:
+        """Waits until every command in the outbox, an earlier process's too, is accepted or has failed."""
+        await self._outbox.flush()
+
+    def thread(self, thread_id: str | None = None) -> ThreadHandle:
+        """With no id, a new thread. Its first send creates it."""
+        return ThreadHandle(new_id() if thread_id is None else thread_id, self._supervisor, self._outbox, self._threads)
+
+    def run(self, run_id: str) -> RunHandle:
+        return RunHandle(run_id, self._supervisor, self._outbox, self._runs)
+
+    async def start_run(
+        self,
+        input: Any = None,  # noqa: A002
+        *,
+        agent: str | None = None,
+        context: Any = None,
+        id: str | None = None,  # noqa: A002
+    ) -> RunHandle:
+        """Starts a run with no chat. A repeated `id` gives the run that it first started."""
+        run = self.run(f"run_{new_id()}" if id is None else id)
+        command = command_of(id=run.id, **given(input=input, agent=agent, context=context))
+        entry = Entry(thread_id=thread_of_run(run.id), command=command, has_chosen_id=id is not None)
+        await self._outbox.receipt(self._outbox.submit(entry))
+        return run
+
+    async def agents(self) -> dict[str, Any]:
+        """`{"agents": [...], "default": ...}`"""
+        return await self._supervisor.get("/v1/agents", dict[str, Any])
+
+    async def threads(self, *, limit: int | None = None, cursor: str | None = None) -> dict[str, Any]:
+        """`{"threads": [...], "next_cursor": ...}`, most recently active first."""
+        return await self._supervisor.get("/v1/threads", dict[str, Any], limit=limit, cursor=cursor)
+
+    async def runs(
+        self,
+        *,
+        thread_id: str | None = None,
+        agent: str | None = None,
+        status: str | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> dict[str, Any]:
+        """`{"runs": [...], "next_cursor": ...}`, newest first."""
+        query = {"thread_id": thread_id, "agent": agent, "status": status, "limit": limit, "cursor": cursor}
+        return await self._supervisor.get("/v1/runs", dict[str, Any], **query)
+
+    async def upload(self, file: File) -> str:
+        """Uploads ahead of a send, which then has no need to. Returns the file's SHA-256."""
+        check_size(file)
+        await self._supervisor.persist(lambda: upload(self._transport, file))
+        return str(part_of(file)["sha256"])
+
+    async def download(self, sha256: str) -> bytes:
+        return await self._supervisor.persist(lambda: self._transport.request("GET", file_path(sha256)))

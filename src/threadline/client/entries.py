@@ -1,0 +1,101 @@
+"""What the outbox holds, and the rules that depend on nothing else."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from threadline.client.failures import ClientError
+from threadline.client.files import File, part_of
+from threadline.core.errors import ThreadlineError
+from threadline.core.messages import Message
+from threadline.core.view import Snapshot
+
+Outcome = Literal["refused", "unknown", "cancelled"]
+RunName = tuple[Literal["run_id", "command_id"], str]
+
+
+class Return(Struct):
+    outcome: Outcome
+    problem: dict[str, Any]
+
+    def error(self) -> ThreadlineError:
+        if self.problem["status"]:
+            return ThreadlineError.from_problem(self.problem)
+        return ClientError(self.problem["code"], self.problem["detail"])
+
+
+class Entry(Struct, kw_only=True, omit_defaults=True):
+    """A command as it is saved. A change to this that an older client would misread needs a new format version."""
+
+    thread_id: str
+    command: dict[str, Any]  # Exactly what is sent. One with no `type` starts a run with no chat.
+    text: str | None = None  # What a person typed, which is handed back if the command fails.
+    files: list[File] = []
+    has_chosen_id: bool = False  # The caller chose it, so the server may know it as that of another command.
+    insists: bool = False  # It is resent without limit, because nobody could produce it again.
+    returned: Return | None = None
+
+    @property
+    def id(self) -> str:
+        return str(self.command["id"])
+
+    @property
+    def type(self) -> str | None:
+        return self.command.get("type")
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.returned.outcome if self.returned else None
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:24]
+
+
+def command_of(**fields: Any) -> dict[str, Any]:
+    """A copy through JSON, so that it fails now if it must, and every resend is identical."""
+    return msgspec.json.decode(msgspec.json.encode({"id": new_id(), **fields}), type=dict[str, Any])
+
+
+def given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def content_of(text: str, files: Sequence[File]) -> dict[str, Any]:
+    if not files:
+        return {"text": text}
+    return {"parts": [*([{"type": "text", "text": text}] if text else []), *map(part_of, files)]}
+
+
+def messages_in(snapshot: Snapshot) -> list[Message]:
+    queued = [message for run in snapshot.queue for message in (*run.earlier_messages, run.message)]
+    return [*snapshot.messages, *queued, *snapshot.steering]
+
+
+def run_meant(snapshot: Snapshot, unseen: Iterable[Entry]) -> RunName | None:
+    """The run that "stop" means now: the one that is active once the commands which the view lacks have acted."""
+    active: RunName | None = ("run_id", snapshot.active_run.id) if snapshot.active_run else None
+    queue: list[RunName] = [("run_id", run.run_id) for run in snapshot.queue]
+    awaits_person = active if any(r.kind in ("approval", "question") for r in snapshot.requests) else None
+    for entry in unseen:
+        command = entry.command
+        own: RunName = ("command_id", entry.id)
+        field: Literal["run_id", "command_id"] = "run_id" if "run_id" in command else "command_id"
+        named: RunName = (field, command.get(field, ""))
+        queue = [run for run in queue if run != named or entry.type not in ("promote", "cancel")]
+        if_busy = command.get("if_busy", "interrupt" if active == awaits_person else "queue")
+        if entry.type in ("regenerate", "rewrite_message"):
+            active = own
+        elif entry.type == "send":
+            if active is None or if_busy == "interrupt":
+                active = own
+            elif if_busy == "queue":
+                queue.append(own)
+        elif entry.type == "promote":
+            active = named
+        elif entry.type == "cancel" and named == active:
+            active = queue.pop(0) if queue and not (snapshot.queue_held or command.get("hold_queue")) else None
+    return active

@@ -1,0 +1,54 @@
+"""Attachments, which are named by their content and so are uploaded once."""
+
+import hashlib
+import mimetypes
+import os
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+
+from threadline.client.transport import Transport, file_path
+from threadline.core.errors import ThreadlineError
+from threadline.core.limits import MAX_FILE_BYTES
+from threadline.core.messages import Part
+
+
+class File(Struct, frozen=True):
+    """An attachment. It holds its bytes, so a draft is whole whatever becomes of the file that it was read from."""
+
+    data: bytes
+    media_type: str = "application/octet-stream"
+    name: str | None = None
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a file, and guesses its media type from its name."""
+        source = Path(path)
+        with source.open("rb") as opened:
+            data = opened.read(MAX_FILE_BYTES + 1)
+        media_type, encoding = mimetypes.guess_type(source)
+        name = source.name.encode(errors="replace").decode()
+        file = cls(data, media_type, name) if media_type and not encoding else cls(data, name=name)
+        check_size(file)
+        return file
+
+    def __repr__(self) -> str:
+        return f"File(<{len(self.data):,} bytes>, {self.media_type!r}, {self.name!r})"
+
+
+def check_size(file: File) -> None:
+    if len(file.data) > MAX_FILE_BYTES:
+        what = file.name or "An attachment"
+        raise ThreadlineError("too_large", f"{what} is too large. A file is limited to {MAX_FILE_BYTES:,} bytes.")
+
+
+def part_of(file: File) -> Part:
+    part = {"type": "file", "sha256": hashlib.sha256(file.data).hexdigest(), "media_type": file.media_type}
+    return part if file.name is None else part | {"name": file.name}
+
+
+async def upload(transport: Transport, file: File, *, even_if_present: bool = False) -> None:
+    path = file_path(part_of(file)["sha256"])
+    if even_if_present or not await transport.exists(path):
+        await transport.put(path, file.data)

@@ -1,0 +1,87 @@
+"""The outbox on disk: a SQLite file that one client holds at a time."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from threadline.client.entries import Entry
+from threadline.client.failures import ClientError
+
+_T = TypeVar("_T")
+_APPLICATION_ID = int.from_bytes(b"TLOB")
+_FORMAT_VERSION = 1
+_SCHEMA = "CREATE TABLE entries (position INTEGER PRIMARY KEY, thread_id, id, entry, UNIQUE (thread_id, id))"
+
+
+class Storage:
+    """Changes are made in the order in which they are asked for, whether or not they are awaited."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).absolute()
+        self._thread = ThreadPoolExecutor(1, "threadline-outbox")
+        self._db: sqlite3.Connection | None = None
+
+    async def open(self) -> list[Entry]:
+        try:
+            return await self._run(self._open)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        await self._run(lambda: self._db.close() if self._db else None)
+        self._thread.shutdown(wait=False)
+
+    def save(self, entry: Entry) -> asyncio.Future[None]:
+        encoded = msgspec.json.encode(entry)
+        return self._execute("REPLACE INTO entries VALUES (NULL, ?, ?, ?)", entry.thread_id, entry.id, encoded)
+
+    def remove(self, entry: Entry) -> asyncio.Future[None]:
+        return self._execute("DELETE FROM entries WHERE thread_id = ? AND id = ?", entry.thread_id, entry.id)
+
+    def _open(self) -> list[Entry]:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._path.exists():
+            self._path.touch(mode=0o600)
+        db = self._db = sqlite3.connect(self._path, timeout=0, isolation_level=None)
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")  # The lock is kept until the file is closed or the process dies.
+        db.execute("BEGIN EXCLUSIVE")
+        if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            db.execute(_SCHEMA)
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {_FORMAT_VERSION}")
+        if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            raise self._unavailable("it is some other database. Choose another path")
+        if db.execute("PRAGMA user_version").fetchone()[0] > _FORMAT_VERSION:
+            raise self._unavailable("a newer version of Threadline wrote it. Upgrade this one")
+        db.execute("COMMIT")
+        db.execute("PRAGMA secure_delete = ON")
+        rows = db.execute("SELECT entry FROM entries ORDER BY position")
+        return [msgspec.json.decode(entry, type=Entry) for (entry,) in rows]
+
+    def _execute(self, sql: str, *values: object) -> asyncio.Future[None]:
+        def work() -> None:
+            assert self._db
+            self._db.execute(sql, values)
+
+        return self._run(work)
+
+    def _run(self, work: Callable[[], _T]) -> asyncio.Future[_T]:
+        def explained() -> _T:
+            try:
+                return work()
+            except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+                if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                    raise self._unavailable("another client has it open. Give each its own") from None
+                raise self._unavailable(str(error)) from error
+
+        return asyncio.shield(asyncio.wrap_future(self._thread.submit(explained)))
+
+    def _unavailable(self, why: str) -> ClientError:
+        return ClientError("outbox_unavailable", f"The outbox {self._path} cannot be used: {why}.")

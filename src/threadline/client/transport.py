@@ -1,0 +1,147 @@
+"""Single requests and single live reads over HTTP. Nothing here tries twice."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import httpx2
+import msgspec
+
+from threadline.client.failures import Disconnected, Setback, classified, failure_of_frame, failure_of_response
+from threadline.core.limits import check_id, check_url
+
+_T = TypeVar("_T")
+_CONNECT_SECONDS = 5
+_UPLOAD_CHUNK_BYTES = 64 * 1024
+
+
+class Page(NamedTuple):
+    items: list[Any]
+    offset: str
+    up_to_date: bool
+    closed: bool
+
+
+class _Control(msgspec.Struct, rename="camel"):
+    stream_next_offset: str
+    up_to_date: bool = False
+    stream_closed: bool = False
+
+
+def thread_path(thread_id: str) -> str:
+    return f"/v1/threads/{check_id(thread_id, 'thread id')}"
+
+
+def run_path(run_id: str) -> str:
+    return f"/v1/runs/{check_id(run_id, 'run id')}"
+
+
+def file_path(sha256: str) -> str:
+    return f"/v1/files/{check_id(sha256, 'SHA-256')}"
+
+
+class Transport:
+    def __init__(self, url: str, silence_seconds: float) -> None:
+        self.url = check_url(url if "://" in url else f"http://{url}", "The server's URL")
+        # The server is silent while it waits for something to be created, so it must give up before the watchdog.
+        self.wait_seconds = min(silence_seconds / 2, 30)
+        # Every byte restarts the read timeout, a heartbeat's too, which makes that timeout the watchdog.
+        self._timeout = httpx2.Timeout(silence_seconds, connect=_CONNECT_SECONDS)
+        self._tls = httpx2.create_ssl_context()
+        self._headers: dict[str, str] = {}
+        self._exchanges: set[asyncio.Timeout] = set()
+        self._http = self._new_pool()
+
+    def use_token(self, token: str | None) -> None:
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise ValueError("The token may hold only printable ASCII.")
+        self._headers = {"authorization": f"Bearer {token}"} if token else {}
+
+    async def drop_sockets(self) -> None:
+        """Whatever is in flight ends as `Disconnected`."""
+        while self._exchanges:
+            self._exchanges.pop().reschedule(0)
+        old, self._http = self._http, self._new_pool()
+        await old.aclose()
+
+    async def get(self, path: str, kind: type[_T], **query: Any) -> _T:
+        given = {name: value for name, value in query.items() if value is not None}
+        return self.decode(await self.request("GET", path, params=given), kind)
+
+    async def post(self, path: str, body: Any, kind: type[_T]) -> _T:
+        json = {"content-type": "application/json"}
+        return self.decode(await self.request("POST", path, json, content=msgspec.json.encode(body)), kind)
+
+    async def put(self, path: str, data: bytes) -> None:
+        async def chunks() -> AsyncIterator[bytes]:  # The timeout is for each, so a slow link is not a silent one.
+            for start in range(0, len(data), _UPLOAD_CHUNK_BYTES):
+                yield data[start : start + _UPLOAD_CHUNK_BYTES]
+
+        await self.request("PUT", path, {"content-length": str(len(data))}, content=chunks())
+
+    async def exists(self, path: str) -> bool:
+        """A HEAD's refusal gives no reason, so it is left for the next request to meet."""
+        async with self._exchange():
+            response = await self._http.head(path, headers=self._headers)
+            if not response.is_success and isinstance(failure := failure_of_response(response, self.url), Setback):
+                raise failure
+        return response.is_success
+
+    async def request(self, method: str, path: str, headers: dict[str, str] | None = None, **options: Any) -> bytes:
+        async with self._exchange():
+            response = await self._http.request(method, path, headers=self._headers | (headers or {}), **options)
+            await self._check(response)
+        return response.content
+
+    async def follow(
+        self, path: str, offset: str, wait_seconds: float, take: Callable[[Page], Awaitable[None]]
+    ) -> None:
+        """Gives `take` each page after `offset`, and returns when the stream has closed."""
+        query = {"offset": offset, "live": "sse", "wait": f"{wait_seconds:.3f}"}
+        async with (
+            self._exchange(),
+            self._http.sse(path, params=query, headers=self._headers, max_event_size=None) as source,
+            aclosing(source.__aiter__()) as frames,  # type: ignore[type-var]
+        ):
+            await self._check(source.response)
+            items: list[Any] = []
+            async for frame in frames:
+                if frame.event == "error":
+                    raise failure_of_frame(frame.data)
+                if frame.event == "data":
+                    items += msgspec.json.decode(frame.data, type=list[Any])
+                elif frame.event == "control":
+                    control = msgspec.json.decode(frame.data, type=_Control)
+                    await take(Page(items, control.stream_next_offset, control.up_to_date, control.stream_closed))
+                    if control.stream_closed:
+                        return
+                    items = []
+        raise Disconnected("the server ended a live read")
+
+    def decode(self, body: bytes, kind: type[_T]) -> _T:
+        with classified(self.url):
+            return msgspec.json.decode(body, type=kind)
+
+    @asynccontextmanager
+    async def _exchange(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None) as exchange:
+                self._exchanges.add(exchange)
+                try:
+                    with classified(self.url):
+                        yield
+                finally:
+                    self._exchanges.discard(exchange)
+        except TimeoutError:
+            raise Disconnected("the client closed the socket") from None
+
+    async def _check(self, response: httpx2.Response) -> None:
+        if not response.is_success:
+            await response.aread()
+            raise failure_of_response(response, self.url)
+
+    def _new_pool(self) -> httpx2.AsyncClient:
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)  # A live read holds a socket.
+        return httpx2.AsyncClient(base_url=self.url, timeout=self._timeout, limits=limits, verify=self._tls)
