@@ -25,8 +25,7 @@ export function approvalForm({ request_id, name }, thread) {
     "fieldset",
     { className: "asking", ariaLabel: `Approve ${name}` },
     h("p", {}, "This tool runs only if you approve."),
-    button("Deny", () => answer(false)),
-    button("Approve", () => answer(true), "primary"),
+    h("div", "buttons", button("Deny", () => answer(false)), button("Approve", () => answer(true), "primary")),
   );
   return form;
 }

@@ -62,6 +62,7 @@ export class Trace {
         return this.#begin("queue", { kind: "wait", name: "queue" });
       case "run.started":
         this.#end("queue");
+        if (!this.now.x) this.spans = []; // It did not have to wait.
         return this.#mark({ kind: "attempt", name: `Attempt ${(this.attempt = 1)}` });
       case "run.resumed":
         for (const [key, { kind }] of this.#open) if (kind !== "wait" && kind !== "child") this.#end(key, "cut short");

@@ -1,0 +1,56 @@
+"""The console as its user meets it: by roles and labels."""
+
+import contextlib
+
+from playwright.async_api import expect
+
+from tests.support.api import PATIENCE_SECONDS
+
+expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+
+
+class Console:
+    def __init__(self, page):
+        self.page = page
+        self.draft = page.get_by_role("textbox", name="Message", exact=True)
+        self.connection = page.get_by_role("status")
+        self.questions = page.get_by_role("article", name="You")
+        self.answers = page.get_by_role("article", name="Agent")
+        self.queued = page.get_by_role("region", name="Queue").get_by_role("listitem")
+        self.returned = page.get_by_role("list", name="Messages that were not sent").get_by_role("listitem")
+        self.inspector = page.get_by_role("complementary", name="Run inspector")
+
+    def button(self, name, within=None):
+        return (within or self.page).get_by_role("button", name=name, exact=True)
+
+    async def press(self, name, within=None):
+        await self.button(name, within).click()
+
+    async def send(self, text, key="Enter"):
+        await self.draft.fill(text)
+        await self.draft.press(key)
+
+    async def switch_on(self, fault):
+        await self.press("Break something")
+        await self.page.get_by_role("switch", name=fault).check()
+        await self.page.keyboard.press("Escape")
+
+    async def shows(self, *texts):
+        """The whole transcript."""
+        await expect(self.page.locator("article > .parts:first-child")).to_have_text(list(texts))
+
+    async def has_queued(self, *texts):
+        await expect(self.queued.locator(".clipped")).to_have_text(list(texts))
+
+
+@contextlib.asynccontextmanager
+async def open_console(browser, url):
+    """An uncaught exception, a breach of the page's policy or a request outside the app fails the test."""
+    page, faults = await browser.new_page(), []
+    base = url.partition("#")[0]
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    page.on("request", lambda request: request.url.startswith((base, "blob:")) or faults.append(request.url))
+    await page.goto(url)
+    yield Console(page)
+    assert faults == []

@@ -1,0 +1,86 @@
+"""The first minute with the demo agent, which also puts every pane before axe-core."""
+
+import pytest
+
+from tests.console.page import expect
+from tests.support.api import streamed_text
+from tests.support.servers import ROOT
+from threadline import App
+
+
+@pytest.fixture
+def app(quick_demo):
+    app = App()
+    quick_demo(app.agent)
+    return app
+
+
+async def test_a_plain_message_is_quoted_and_needs_no_approval(api):
+    events = await api.finish(await api.send("Hello  there"))
+    assert events[-1]["status"] == "completed"
+    assert "demo agent" in streamed_text(events)
+    assert "> Hello there" in streamed_text(events).splitlines()
+
+
+async def test_the_tour_shows_a_tool_a_child_run_and_an_approval_and_the_inspector_follows(console):
+    inspector = console.inspector
+    await console.page.get_by_role("button", name="Ask for a refund").click()
+    await console.press("Inspector")
+    await expect(console.button("Approve")).to_be_visible()
+    await console.answers.locator("summary", has_text="find_order").click()
+    await expect(console.answers).to_contain_text('"item": "a walnut desk lamp"')
+    rows = inspector.get_by_role("listitem")
+    await expect(rows).to_contain_text(["Attempt 1", "tool find_order", "child demo_policy", "wait approval"])
+
+    await console.press("demo_policy", inspector)
+    await expect(rows).to_contain_text(["tool read_policy"])
+    await console.press("Back to the parent run")
+    await console.press("Approve")
+    await expect(console.answers).to_contain_text("Refund R-7731 for $89.00 is on its way.")
+    await expect(rows).to_contain_text(["wait approval", "after a wait", "tool refund"])
+    await inspector.get_by_role("button", name="Events").click()
+    await inspector.locator("summary", has_text="request.closed").last.click()
+    await expect(inspector).to_contain_text('"approved": true')
+
+    await console.press("Answer again")
+    await console.press("Deny")
+    await expect(console.answers).to_contain_text("nothing was refunded")
+    await expect(console.answers.locator("summary", has_text="$89.00")).to_contain_text("Denied")
+
+
+async def test_axe_finds_nothing_in_either_theme_at_either_width(console, api, node):
+    page = console.page
+    await page.evaluate((ROOT / "node_modules/axe-core/axe.min.js").read_text())
+
+    async def check():
+        for scheme in ("light", "dark"):
+            await page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
+            found = await page.evaluate("axe.run({ preload: false, resultTypes: ['violations'] })")
+            assert [(rule["id"], node["html"]) for rule in found["violations"] for node in rule["nodes"]] == []
+        assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+    await console.press("Break something")
+    await check()
+    await page.keyboard.press("Escape")
+    await console.send("A refund, please")
+    await console.press("Approve")
+    await expect(console.answers.get_by_role("table")).to_be_visible()
+    await console.send("Another refund")
+    await expect(console.button("Approve")).to_be_visible()
+    await api.send("Queued", if_busy="queue")
+    await console.has_queued("Queued")
+    await console.press("Inspector")
+    await expect(console.inspector).to_contain_text("approval")
+    await console.switch_on("Drop the connection")
+    await console.send("Taken back")
+    await console.press("Cancel")
+    await console.send("Pending")
+    await check()
+
+    await page.set_viewport_size({"width": 360, "height": 700})
+    await console.press("Close the inspector")
+    await check()
+    await console.press("Show threads")
+    await expect(page.get_by_role("link", name="A refund, please")).to_be_visible()
+    await page.keyboard.press("Escape")
+    await expect(console.button("Show threads")).to_be_focused()
