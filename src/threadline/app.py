@@ -64,6 +64,7 @@ class App:
             return lambda function: self.agent(function, **settings)
         if self._node:
             raise RuntimeError("Agents must be declared before the app starts.")
+        settings = {**getattr(function, "agent_settings", {}), **settings}
         settings.setdefault("name", getattr(function, "__name__", "agent"))
         agent = Agent(function=function, **settings)
         if any((other.name, str(other.version)) == (agent.name, str(agent.version)) for other in self._agents):

@@ -9,12 +9,13 @@ import signal
 import socket
 import threading
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
 
 from threadline.agents import chat_model
 from threadline.agents.demo import demo
+from threadline.agents.upstream import upstream
 from threadline.app import App
 from threadline.cli.loading import load_app
 from threadline.cli.terminal import fail, note
@@ -71,6 +72,8 @@ def run_worker(target: str, db: str | None, chosen: dict[str, Any]) -> None:
 def _prepare(app: App, db: str | None, chosen: dict[str, Any]) -> Settings:
     """Called after the app is imported, so that a log which it has set up is left alone."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    # To leave a response unfinished is how a stream is aborted on purpose.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))
     retention_seconds = parse_retention(chosen.pop("retention"))
     return Settings(db=app._database() if db is None else db, retention_seconds=retention_seconds, **chosen)
 
@@ -133,12 +136,14 @@ class _Server(uvicorn.Server):
 
 def _build_app(options: "ServeOptions") -> App:
     app = load_app(options.target) if options.target else App()
-    if options.model:
-        try:
+    try:
+        if options.model:
             app.agent(chat_model(**dataclasses.asdict(options.model)))
-        except ValueError as error:
-            raise StartupError(str(error)) from None
-    elif not options.target:
+        if options.upstream:
+            app.agent(upstream(options.upstream, protocol=cast(Any, options.upstream_protocol)))
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    if not (options.target or options.model or options.upstream):
         app.agent(demo)
     return app
 

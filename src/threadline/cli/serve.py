@@ -26,6 +26,8 @@ class ServeOptions:
     port: int
     settings: dict[str, Any]
     model: ModelOptions | None
+    upstream: str | None
+    upstream_protocol: str | None
 
 
 _Db = Annotated[
@@ -52,6 +54,8 @@ def serve(
     system: Annotated[str | None, flag("--system", "The model's system prompt.")] = None,
     model_history: Annotated[int | None, flag("--model-history", "Messages to show the model.", min=1)] = None,
     model_stall: Annotated[float, flag("--model-stall", "Seconds of silence that fail a run.", min=0.01)] = 120,
+    upstream: Annotated[str | None, flag("--upstream", "Serve this chat endpoint, as the agent `upstream`.")] = None,
+    upstream_protocol: Annotated[str | None, flag("--upstream-protocol", "ai-sdk or ag-ui, if it is strict.")] = None,
     long_poll: Annotated[float, flag("--long-poll", "Seconds that a live read may be silent.", min=0.01)] = 10,
     lease: _Lease = 10,
     drain: _Drain = 20,
@@ -85,7 +89,16 @@ def serve(
         "retention": retention,
         "cors_origins": cors_origin or (),
     }
-    options = ServeOptions(target=target, db=db, host=host, port=port, settings=settings, model=model_options)
+    options = ServeOptions(
+        target=target,
+        db=db,
+        host=host,
+        port=port,
+        settings=settings,
+        model=model_options,
+        upstream=upstream,
+        upstream_protocol=upstream_protocol,
+    )
     if reload:
         import watchfiles
 

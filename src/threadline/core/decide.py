@@ -27,6 +27,7 @@ class Facts(Struct, kw_only=True):
     user: str | None = None
     new_run_id: str | None = None  # Chosen by the caller, for a run with no chat.
     parent: e.Parent | None = None
+    may_create: bool = False  # Any command may then be the thread's first, and not only a send.
     named_receipt: c.Receipt | None = None  # That of the command which `command_id` names.
     named_run: RunRecord | None = None  # The named run, or the run of the named message.
     named_message: Message | None = None

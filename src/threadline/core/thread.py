@@ -138,6 +138,7 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
                 self.head_id = event.head_id
             case e.ThreadUpdated():
                 self.title, self.metadata = event.title, event.metadata
+                self.created_at, self.updated_at = self.created_at or event.at, self.updated_at or event.at
             case e.ThreadDeleted():
                 self.deleted = True
                 self.title, self.metadata, self.preview, self.head_id = (None, {}, "", None)

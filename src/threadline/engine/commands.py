@@ -41,6 +41,10 @@ class Commands:
         owner = user if owner is None else owner
         return await self._submit(check_id(thread_id, "thread id"), command, owner, self._facts(user))
 
+    async def create(self, thread_id: str, command: c.UpdateThread, user: str | None) -> None:
+        """For protocols in which a thread exists before its first message."""
+        await self._submit(thread_id, command, user, replace(self._facts(user), may_create=True))
+
     async def start_run(self, request: c.StartRun, user: str | None) -> c.Receipt:
         run_id = f"run_{uuid.uuid4().hex}" if request.id is None else request.id
         command = request.as_send(run_id)
@@ -104,7 +108,7 @@ class Commands:
         """An error raised here stores nothing. A refusal by `decide` is stored, and returned."""
         thread_id, writes = locked.thread.id, locked.change.writes
         overtakes_send = isinstance(command, c.Cancel) and command.command_id is not None
-        if locked.thread.seq == 0 and not (isinstance(command, c.Send) or overtakes_send):
+        if locked.thread.seq == 0 and not (isinstance(command, c.Send) or overtakes_send or facts.may_create):
             raise thread_not_found(thread_id)
         await _look_up(locked, command, facts)
         self._check_agent(command, facts)

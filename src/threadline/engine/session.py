@@ -13,14 +13,14 @@ from typing import Any, Literal
 from threadline.core.commands import Command, Receipt, StartRun
 from threadline.core.errors import ThreadlineError, file_not_found
 from threadline.core.limits import check_id
-from threadline.core.thread import RunRecord
+from threadline.core.thread import RunRecord, Thread
 from threadline.core.view import Snapshot
 from threadline.engine import Engine
 from threadline.engine.following import Start
 from threadline.engine.reads import MessagePage
-from threadline.engine.state import log_name, run_stream_name
+from threadline.engine.state import log_name, open_thread, run_stream_name
 from threadline.log.readers import Reader
-from threadline.store import files, runs, threads
+from threadline.store import files, messages, runs, threads
 from threadline.store.threads import Cursor
 
 Action = Literal["read", "write", "delete"]
@@ -63,6 +63,18 @@ class Session:
 
     async def messages(self, thread_id: str, before: str | None, limit: int) -> MessagePage:
         return await self.engine.reads.messages(thread_id, await self.owner(thread_id), before, limit)
+
+    async def thread(self, thread_id: str) -> Thread:
+        owner = await self.owner(thread_id)
+        async with self.engine.log.store.read() as transaction:
+            return (await open_thread(transaction, thread_id, owner))[0].thread
+
+    async def has_message(self, thread_id: str, message_id: str) -> bool:
+        """On any branch of the transcript."""
+        owner = await self.owner(thread_id)
+        async with self.engine.log.store.read() as transaction:
+            await open_thread(transaction, thread_id, owner)
+            return await messages.load(transaction, thread_id, message_id) is not None
 
     async def run(self, run_id: str, wait: float = 0) -> RunRecord:
         async def look() -> RunRecord:

@@ -30,7 +30,7 @@ Opener = Callable[[Session, Mapping[str, str], Start, float], AbstractAsyncConte
 _CURSOR_EPOCH_SECONDS = 1728432000
 _CURSOR_INTERVAL_SECONDS = 20
 _OUTAGE_PAUSE_SECONDS = 0.5
-_SSE_HEADERS = [
+SSE_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-store, no-transform"),
     (b"x-accel-buffering", b"no"),
@@ -102,7 +102,7 @@ class StreamResponse(Response):
 
     async def _stream_events(self, reader: Reader, page: Page, send: Send) -> None:
         encoding = [(b"stream-sse-data-encoding", b"base64")] if framing.is_base64(reader.content_type) else []
-        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS + encoding})
+        await send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS + encoding})
         heartbeat = _Heartbeat(reader, self._quiet_seconds)
         frames = self._frames(reader, page)
         try:

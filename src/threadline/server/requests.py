@@ -48,8 +48,8 @@ async def body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     raise ThreadlineError("too_large", f"A request's body is limited to {max_bytes:,} bytes.")
 
 
-async def json_body(request: Request) -> Any:
-    return parse_json(await body(request))
+async def json_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> Any:
+    return parse_json(await body(request, max_bytes))
 
 
 @asynccontextmanager

@@ -42,7 +42,12 @@ def problem_response(error: ThreadlineError, headers: dict[str, str] | None = No
 
 async def _on_refusal(request: Request, error: Exception) -> Response:
     assert isinstance(error, ThreadlineError)
-    return problem_response(error)
+    if not request.scope["route"].path.startswith("/openai/"):
+        return problem_response(error)
+    # OpenAI's SDKs look for this object, and retry a 409 unless they are told not to.
+    known = {"message": error.detail, "type": "invalid_request_error", "code": error.code}
+    error.fields["error"] = known | {"param": error.fields.get("param")}
+    return problem_response(error, {"x-should-retry": str(error.retryable).lower()})
 
 
 async def _on_no_route(request: Request, error: Exception) -> Response:

@@ -18,7 +18,7 @@ from threadline.engine import Engine
 from threadline.engine.following import Start
 from threadline.engine.session import Authorize, Session
 from threadline.log.readers import Reader
-from threadline.server import console, files, requests, streams, threads
+from threadline.server import chats, console, files, openai, requests, streams, threads
 from threadline.server.admission import Admission
 from threadline.server.reading import Opener, StreamResponse
 from threadline.server.responses import ERROR_HANDLERS, json_response
@@ -66,6 +66,19 @@ class Api:
             self._route("/v1/files/{sha256}", GET=files.download, PUT=files.upload),
             self._route("/v1/agents", GET=threads.list_agents),
             WebSocketRoute("/v1/socket", self._socket),
+            self._route("/ai-sdk/{agent}", POST=chats.ai_sdk_post),
+            self._route("/ai-sdk/{agent}/{thread}", GET=chats.ai_sdk_history),
+            self._route("/ai-sdk/{agent}/{thread}/stream", GET=chats.ai_sdk_resume),
+            self._route("/ag-ui/{agent}", POST=chats.ag_ui_post),
+            self._route("/openai/v1/responses", POST=openai.create_response),
+            self._route("/openai/v1/responses/{run}", GET=openai.get_response),
+            self._route("/openai/v1/responses/{run}/cancel", POST=openai.cancel_response),
+            self._route("/openai/v1/conversations", POST=openai.create_conversation),
+            self._route(
+                "/openai/v1/conversations/{thread}", GET=openai.get_conversation, DELETE=openai.delete_conversation
+            ),
+            self._route("/openai/v1/conversations/{thread}/items", GET=openai.list_items),
+            self._route("/openai/v1/models", GET=openai.list_models),
             self._route("/console/markdown", POST=console.render_markdown),
             *console.static_routes(),
             Route("/healthz", self._health),
@@ -74,6 +87,7 @@ class Api:
         self.asgi = Starlette(
             routes=routes, middleware=[cors] if cors_origins else [], exception_handlers=ERROR_HANDLERS
         )
+        self.asgi.state.long_poll_seconds = long_poll_seconds
         self.asgi.router.redirect_slashes = False
 
     def _route(self, path: str, **handlers: _Handler) -> Route:

@@ -1,0 +1,122 @@
+"""Working out what a client means when it posts its whole history. The stored history wins over the client's."""
+
+import base64
+import binascii
+import hashlib
+import re
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from threadline.core.commands import Receipt, parse_command
+from threadline.core.errors import ThreadlineError
+from threadline.core.limits import MAX_BODY_BYTES
+from threadline.core.messages import Message, Part
+from threadline.core.view import Snapshot
+from threadline.engine.session import Session
+
+_T = TypeVar("_T")
+_PAGE_LENGTH = 200
+
+
+class Turn(NamedTuple):
+    run_id: str
+    is_new: bool
+
+
+def convert(value: Any, kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ThreadlineError("invalid_command", f"The request is not valid: {str(error)[:500]}.") from None
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:24]
+
+
+async def submit(session: Session, thread_id: str, **fields: Any) -> Receipt:
+    if len(msgspec.json.encode(fields)) > MAX_BODY_BYTES:
+        raise ThreadlineError("too_large", f"A message is limited to {MAX_BODY_BYTES:,} bytes, attachments apart.")
+    return await session.submit(thread_id, parse_command(fields))
+
+
+async def snapshot_or_blank(session: Session, thread_id: str) -> Snapshot:
+    try:
+        return await session.snapshot(thread_id, _PAGE_LENGTH)
+    except ThreadlineError as error:
+        if error.code != "thread_not_found":
+            raise
+        return Snapshot(id=thread_id)
+
+
+async def whole_branch(session: Session, snapshot: Snapshot) -> list[Message]:
+    messages, has_more = snapshot.messages, snapshot.has_more
+    while has_more:
+        page = await session.messages(snapshot.id, messages[0].id, _PAGE_LENGTH)
+        messages, has_more = page.messages + messages, page.has_more
+    return messages
+
+
+def stored_id(client_id: str) -> str:
+    """The id under which the first version of a client's message is stored."""
+    base = client_id.partition(":edit-")[0]
+    return base if re.fullmatch(r"[A-Za-z0-9][\w.:-]{0,99}", base, re.ASCII) else digest(client_id)
+
+
+async def take_turn(
+    session: Session, thread_id: str, client_id: str, parts: list[Part], order: dict[str, Any], *, again: bool = False
+) -> Turn:
+    """The run that answers the client's last message: a new one, an edited one, or one that it has sent before.
+
+    These clients' "send now" is to drop their stream and post, so a new message interrupts. An edit keeps the
+    message's id, and is stored under that id with a suffix.
+    """
+    base = stored_id(client_id)
+    snapshot = await snapshot_or_blank(session, thread_id)
+    branch = snapshot.messages
+    if snapshot.has_more and _find(branch, base) is None and await session.has_message(thread_id, base):
+        branch = await whole_branch(session, snapshot)
+    command: dict[str, Any]
+    if (index := _find(branch, base)) is None:
+        command = {"type": "send", "id": f"send:{digest(base, parts)}", "message_id": base, "if_busy": "interrupt"}
+        command["parts"] = parts
+    elif (stored := branch[index]).parts != parts:
+        edit = digest(stored.id, parts)
+        command = {"type": "rewrite_message", "id": f"edit:{edit}", "message_id": stored.id, "parts": parts}
+        command["new_message_id"] = f"{base}:edit-{edit[:12]}"
+    else:
+        answer = next((message for message in branch[index:] if message.role == "assistant"), stored)
+        assert answer.run_id
+        # A second request while the new answer is still being written is a resend of the first.
+        if not again or (answer.siblings and answer.status in ("running", "waiting")):
+            return Turn(answer.run_id, is_new=False)
+        command = {"type": "regenerate", "id": f"again:{digest(answer.id)}", "message_id": stored.id}
+    receipt = await submit(session, thread_id, **command, **order)
+    assert receipt.run_id
+    return Turn(receipt.run_id, is_new=not receipt.duplicate)
+
+
+async def respond(session: Session, thread_id: str, request_id: str, **answer: Any) -> Receipt:
+    command_id = f"respond:{digest(request_id, answer)}"
+    return await submit(session, thread_id, type="respond", id=command_id, request_id=request_id, **answer)
+
+
+async def file_part(session: Session, url: str, media_type: str | None = None, name: str | None = None) -> Part:
+    """Stores the content of a `data:` URL. No other address is ever fetched."""
+    if ours := re.search(r"/v1/files/([0-9a-f]{64})$", url[-100:]):
+        sha256 = ours[1]
+    elif head := re.match(r"data:([^;,]*)[^,]{0,200};base64,", url[:500]):
+        try:
+            data = base64.b64decode(url[head.end() :], validate=True)
+        except (binascii.Error, ValueError):
+            raise ThreadlineError("invalid_command", "An attachment's data is not valid base64.") from None
+        sha256, media_type = await session.engine.files.save(data, session.user), media_type or head[1]
+    else:
+        raise ThreadlineError("invalid_command", "An attachment must be a base64 data: URL, or one under /v1/files.")
+    part = {"type": "file", "sha256": sha256, "media_type": media_type or "application/octet-stream"}
+    return part | {"name": name} if name else part
+
+
+def _find(branch: list[Message], base: str) -> int | None:
+    return next((i for i, m in enumerate(branch) if m.role == "user" and m.id.partition(":edit-")[0] == base), None)

@@ -1,0 +1,108 @@
+"""The handlers for OpenAI's Responses API."""
+
+import uuid
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from threadline.core.commands import Cancel
+from threadline.core.errors import message_not_found
+from threadline.core.limits import MAX_FILE_BYTES
+from threadline.core.thread import RunRecord
+from threadline.engine.session import Session
+from threadline.protocols import openai_events, openai_requests, turns
+from threadline.protocols.feed import Feed
+from threadline.server import requests
+from threadline.server.projections import ProjectedResponse
+from threadline.server.responses import json_response
+from threadline.store.streams import START
+
+
+async def create_response(request: Request, session: Session) -> Response:
+    create = openai_requests.parse_create(await requests.json_body(request, MAX_FILE_BYTES))
+    receipt = await openai_requests.create_response(session, create, request.headers.get("idempotency-key"))
+    assert receipt.run_id
+    run = await session.run(receipt.run_id)
+    if create.stream:
+        return ProjectedResponse(request, session, run.id, openai_events.Projection(run).stream, named=True)
+    return _Whole(request, session, run, to_the_end=not create.background)
+
+
+async def get_response(request: Request, session: Session) -> Response:
+    run, after = await session.run(requests.path_id(request, "run")), requests.integer(request, "starting_after")
+    if requests.parameter(request, "stream") != "true":
+        return _Whole(request, session, run, to_the_end=False)
+    projection = openai_events.Projection(run, -1 if after is None else after)
+    return ProjectedResponse(request, session, run.id, projection.stream, named=True)
+
+
+async def cancel_response(request: Request, session: Session) -> Response:
+    run = await session.run(requests.path_id(request, "run"))
+    await session.submit(run.thread_id, Cancel(id=uuid.uuid4().hex, run_id=run.id))
+    return _Whole(request, session, run, to_the_end=False)
+
+
+async def create_conversation(request: Request, session: Session) -> Response:
+    body, key = await requests.json_body(request), request.headers.get("idempotency-key")
+    return await _conversation(session, await openai_requests.create_conversation(session, body, key))
+
+
+async def get_conversation(request: Request, session: Session) -> Response:
+    return await _conversation(session, requests.path_id(request, "thread"))
+
+
+async def delete_conversation(request: Request, session: Session) -> Response:
+    await session.delete(thread_id := requests.path_id(request, "thread"))
+    return json_response({"id": thread_id, "object": "conversation.deleted", "deleted": True})
+
+
+async def list_items(request: Request, session: Session) -> Response:
+    limit, after = requests.limit(request), requests.parameter(request, "after")
+    branch = await turns.whole_branch(session, await session.snapshot(requests.path_id(request, "thread"), limit))
+    items = [item for message in branch for item in openai_events.conversation_items(message)]
+    if requests.parameter(request, "order") != "asc":
+        items.reverse()
+    ids = [item["id"] for item in items]
+    if after and after not in ids:
+        raise message_not_found(after[:128])
+    rest = items[ids.index(after) + 1 :] if after else items
+    ends = {"first_id": rest[0]["id"], "last_id": rest[:limit][-1]["id"]} if rest else {}
+    return json_response({"object": "list", "data": rest[:limit], "has_more": len(rest) > limit, **ends})
+
+
+async def list_models(request: Request, session: Session) -> Response:
+    models = [
+        {"id": name, "object": "model", "created": 0, "owned_by": "threadline"} for name in session.engine.catalog.names
+    ]
+    return json_response({"object": "list", "data": models})
+
+
+async def _conversation(session: Session, thread_id: str) -> Response:
+    thread = await session.thread(thread_id)
+    assert thread.created_at
+    created_at = int(thread.created_at.timestamp())
+    return json_response(
+        {"id": thread_id, "object": "conversation", "created_at": created_at, "metadata": thread.metadata}
+    )
+
+
+class _Whole(Response):
+    """The response as one object. The waiting is done here, where it is not counted as a write in progress."""
+
+    def __init__(self, request: Request, session: Session, run: RunRecord, *, to_the_end: bool) -> None:
+        self._request = request
+        self._session = session
+        self._run = run
+        self._to_the_end = to_the_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        session, run = self._session, self._run
+        async with requests.while_connected(self._request), session.follow_run(run.id, START) as reader:
+            feed = Feed(session, run.thread_id, reader, self._request.app.state.long_poll_seconds)
+            await feed.past()
+            if self._to_the_end:
+                async for _ in feed.live(until_asked=False):
+                    pass
+        whole = openai_events.response(run, feed.answer.parts(), feed.ending, is_queued=run.status == "queued")
+        await json_response(whole)(scope, receive, send)
