@@ -7,6 +7,7 @@ const LONG_LIST_LENGTH = 6000;
 
 const OPENING_FENCE = /^( {0,3}(?:(?:[-*+]|\d+[.)]) +)?)(`{3,}(?![^\n]*`)|~{3,})/;
 const LIST_ITEM = /^(?:[-*+]|\d+[.)])\s/;
+const MAY_BECOME_LIST_ITEM = /^(?:[-*+]|\d+[.)]?)$/;
 
 /**
  * The length of the first piece that nothing appended to `text` can change, or 0 if there is none yet.
@@ -17,12 +18,12 @@ export function finishedLength(text) {
   /** @type {RegExp | undefined} */
   let closingFence;
   let followsBlank = false;
-  for (let start = 0, end; (end = text.indexOf("\n", start)) >= 0; start = end + 1) {
-    const line = text.slice(start, end);
+  for (const { 0: line, index: start } of text.matchAll(/[^\n]*\n|[^\n]+/g)) {
     if (closingFence) {
       if (closingFence.test(line)) closingFence = undefined;
       continue;
     }
+    if (MAY_BECOME_LIST_ITEM.test(line)) break;
     if (LIST_ITEM.test(line) ? start >= LONG_LIST_LENGTH : start >= MIN_LENGTH && followsBlank && /^\S/.test(line)) {
       return start;
     }

@@ -1,4 +1,4 @@
-/** The composer. It is never disabled: during a run it queues or interrupts, and offline it leaves a message pending. */
+/** The composer. It is never disabled: during a run it queues or interrupts, and offline its sends wait. */
 
 /** @import { SendOptions, ThreadView } from "../src/index.js" */
 /** @import { Context } from "./chat.js" */
@@ -71,7 +71,9 @@ export function showComposer(context) {
     thread.stop({ holdQueue: thread.view.queue.length > 0 }).catch(report);
     field.focus();
   };
-  for (const suggestion of byId("suggestions").querySelectorAll("button")) suggestion.onclick = () => post(suggestion.value);
+  for (const suggestion of byId("suggestions").querySelectorAll("button")) {
+    suggestion.onclick = () => post(suggestion.value);
+  }
   acceptFiles((files) => draft.add("", [...files]));
   draft.addEventListener("change", draw, { signal });
   signal.addEventListener("abort", () => attachments.update([]));

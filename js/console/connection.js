@@ -4,7 +4,13 @@ import { button, byId, setText } from "./dom.js";
 import { notify, withdraw } from "./notices.js";
 import { client, faults } from "./server.js";
 
-const NAMES = { connecting: "Connecting", online: "Online", offline: "Offline", blocked: "Signed out", closed: "Closed" };
+const NAMES = {
+  connecting: "Connecting",
+  online: "Online",
+  offline: "Offline",
+  blocked: "Signed out",
+  closed: "Closed",
+};
 
 export function showConnection() {
   const state = byId("connection");
@@ -39,6 +45,6 @@ export function showFaultSwitch() {
   };
   faults.addEventListener("dropped", () => {
     acknowledgement.checked = false;
-    notify("acknowledgement", "An acknowledgement was dropped. The client asks again by the command's id, so it counts once.");
+    notify("acknowledgement", "An acknowledgement was dropped. The client asks again by id, so it counts once.");
   });
 }

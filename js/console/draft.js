@@ -47,6 +47,7 @@ export class Draft extends EventTarget {
    * @param {File[]} [files]
    */
   add(text, files = []) {
-    this.change({ text: [this.text, text].filter(Boolean).join("\n\n"), files: [...new Set([...this.files, ...files])] });
+    const joined = [this.text, text].filter(Boolean).join("\n\n");
+    this.change({ text: joined, files: [...new Set([...this.files, ...files])] });
   }
 }

@@ -19,7 +19,8 @@ const PICTURE = /^image\/(png|jpeg|gif|webp)$/;
  */
 export function fileRow({ file, sha256 = "", name = "file", media_type = "" }) {
   const label = () => [icon("file"), h("span", "clipped", name)];
-  const control = h("button", { className: "file", title: `Save ${name}`, onclick: () => save().catch(report) }, ...label());
+  const onclick = () => save().catch(report);
+  const control = h("button", { className: "file", title: `Save ${name}`, onclick }, ...label());
   /** @type {string | undefined} */
   let url;
   let isGone = false;
@@ -37,7 +38,8 @@ export function fileRow({ file, sha256 = "", name = "file", media_type = "" }) {
   }
 
   async function showPicture() {
-    if ((await load()) && url) fill(control, h("img", { src: url, alt: name, onerror: () => fill(control, ...label()) }));
+    const onerror = () => fill(control, ...label());
+    if ((await load()) && url) fill(control, h("img", { src: url, alt: name, onerror }));
   }
 
   if (PICTURE.test(media_type)) showPicture().catch(report);

@@ -42,6 +42,7 @@ export function showInspector() {
 /** @param {boolean} isOpen */
 function setOpen(isOpen) {
   pane.hidden = !isOpen;
+  document.body.classList.toggle("inspecting", isOpen);
   toggle.ariaExpanded = String(isOpen);
   draw();
   (isOpen ? pane : toggle).focus();
@@ -72,6 +73,7 @@ function listRuns() {
     return role === "assistant" && run_id && index ? [new Option(summaryOf(recent[index - 1].parts), run_id)] : [];
   });
   const isListed = !pickedId || options.some(({ value }) => value === pickedId);
-  fill(picker, new Option("Latest in this thread", ""), !isListed && new Option(pickedId, pickedId), ...options.reverse());
+  if (!isListed) options.push(new Option(pickedId, pickedId));
+  fill(picker, new Option("Latest in this thread", ""), ...options.reverse());
   picker.value = pickedId;
 }

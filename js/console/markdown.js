@@ -10,7 +10,7 @@ export const MAX_LENGTH = 200_000;
 const BATCH_LENGTH = 12_000;
 const PAUSE_MS = 80;
 const PAUSE_MS_PER_CHARACTER = 0.02;
-const RETRY_MS = 3000;
+const RETRY_MS = 1000;
 const TIMEOUT_MS = 20_000;
 
 /** @type {Set<Block>} */

@@ -19,7 +19,12 @@ import { client } from "./server.js";
 
 /** @typedef {Message & { unsettled?: PendingSend["state"] | "steering", requests?: RunRequest[] }} ShownMessage */
 
-export const UNSETTLED = { waiting: "Waiting to send", sending: "Sending", accepted: "Sent", steering: "Offered to the run" };
+export const UNSETTLED = {
+  waiting: "Waiting to send",
+  sending: "Sending",
+  accepted: "Sent",
+  steering: "Offered to the run",
+};
 const COPIED_MS = 1500;
 
 /**
@@ -30,7 +35,8 @@ const COPIED_MS = 1500;
  */
 export function asMessage({ id, text, files, state }) {
   const attached = files.map((file) => ({ type: "file", name: file.name, media_type: file.type, file }));
-  return { id, parent_id: null, role: "user", run_id: null, parts: [{ type: "text", text }, ...attached], unsettled: state };
+  const parts = [{ type: "text", text }, ...attached];
+  return { id, parent_id: null, role: "user", run_id: null, parts, unsettled: state };
 }
 
 /**
@@ -77,7 +83,8 @@ export function answerRow(message, context) {
   const { thread, inspect } = context;
   const runId = message.run_id ?? "";
   const [body, waits, footer] = [h("div", "parts"), h("div", "parts waits"), h("footer")];
-  const element = h("article", { className: "message assistant", ariaLabel: "Agent", tabIndex: -1 }, body, waits, footer);
+  const element = h("article", { className: "message assistant", ariaLabel: "Agent", tabIndex: -1 });
+  element.append(body, waits, footer);
   /** @type {List<ShownPart>} */
   const parts = new List(body, (part, index) => part.id ?? index, (part) => partRow(part, context));
   /** @type {List<RunRequest>} */

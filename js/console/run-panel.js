@@ -33,7 +33,7 @@ export async function showRun(panel, runId, inspect, signal) {
   const spanList = new List(timeline, ({ span }) => span, ({ span }) => spanRow(span, inspect));
   /** @type {List<{ group: LogEvent[] }>} */
   const eventList = new List(events, ({ group }) => group, ({ group }) => eventsRow(group));
-  const tabs = [h("button", { onclick: () => choose(false) }, "Timeline"), h("button", { onclick: () => choose(true) })];
+  const tabs = [false, true].map((isEvents) => h("button", { onclick: () => choose(isEvents) }));
   const parent = button("Back to the parent run", () => inspect(trace.order?.parent.run_id), "small");
   const more = button("Show more", showMore, "small");
   let limit = PAGE_LENGTH;
@@ -56,6 +56,7 @@ export async function showRun(panel, runId, inspect, signal) {
     if (factsAt !== now) fill(facts, ...factsOf(runId, trace));
     factsAt = now;
     parent.hidden = !trace.order?.parent;
+    setText(tabs[0], "Timeline");
     setText(tabs[1], `Events (${trace.count.toLocaleString()})`);
     tabs.forEach((tab, index) => (tab.ariaPressed = String(Boolean(index) === showsEvents)));
     timeline.hidden = showsEvents;
@@ -84,7 +85,7 @@ export async function showRun(panel, runId, inspect, signal) {
  * @param {string} runId
  * @param {Trace} trace
  */
-function factsOf(runId, { status, order, ending, attempt, spans, now }) {
+function factsOf(runId, { status, order, ending, attempt, now }) {
   /**
    * @param {string} name
    * @param {Child} value
@@ -95,7 +96,7 @@ function factsOf(runId, { status, order, ending, attempt, spans, now }) {
   return [
     fact("Status", order ? badge(status) : "…"),
     fact("Agent", order?.agent ?? "…"),
-    ending && spans.length ? fact("Took", duration(now.ms - spans[0].start.ms)) : fact("Attempt", `${attempt || "…"}`),
+    ending && order ? fact("Took", duration(now.ms - Date.parse(order.at))) : fact("Attempt", `${attempt}`),
     fact("Id", runId, "wide"),
     fact("Usage", usage.join(", "), "wide"),
     fact("Error", ending?.error && `${ending.error.code}: ${ending.error.message}`, "wide"),

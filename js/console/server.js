@@ -18,7 +18,13 @@ export const OUTBOX_NAME = storageKey("outbox");
 const token = () => sessionStorage.getItem(TOKEN_KEY) ?? undefined;
 
 export const faults = new Faults();
-export const client = new Client({ url, token, storage: OUTBOX_NAME, fetch: faults.fetch, WebSocket: faults.WebSocket });
+export const client = new Client({
+  url,
+  token,
+  storage: OUTBOX_NAME,
+  fetch: faults.fetch,
+  WebSocket: faults.WebSocket,
+});
 
 /**
  * For the console's own route, which the client knows nothing of.
@@ -29,7 +35,8 @@ export const client = new Client({ url, token, storage: OUTBOX_NAME, fetch: faul
  */
 export async function post(path, body, signal) {
   const headers = { "content-type": "application/json", ...(token() && { authorization: `Bearer ${token()}` }) };
-  const response = await faults.fetch(new URL(path, url), { method: "POST", headers, body: JSON.stringify(body), signal });
+  const request = { method: "POST", headers, body: JSON.stringify(body), signal };
+  const response = await faults.fetch(new URL(path, url), request);
   // The client then finds the token refused too, and becomes blocked, which asks for another.
   if (response.status === 401 && client.connection === "online") client.reconnect();
   return response;

@@ -43,7 +43,8 @@ export class Trace {
   add(event) {
     this.count++;
     const group = this.groups.at(-1);
-    if (event.type === "part.delta" && group?.[0].type === event.type && group[0].part_id === event.part_id) group.push(event);
+    const isMoreOfTheSame = group?.[0].type === event.type && group[0].part_id === event.part_id;
+    if (event.type === "part.delta" && isMoreOfTheSame) group.push(event);
     else this.groups.push([event]);
     if (!event.at) return;
     const ms = Date.parse(event.at);
@@ -80,13 +81,14 @@ export class Trace {
         return this.#end(`part ${event.part_id}`);
       case "run.waiting": {
         const { request_id, kind, name, child_run_id: runId } = event;
-        return this.#begin(request_id, runId ? { kind: "child", name, runId } : { kind: "wait", name: kind.replace("_", " ") });
+        if (runId) return this.#begin(request_id, { kind: "child", name, runId });
+        return this.#begin(request_id, { kind: "wait", name: kind.replace("_", " ") });
       }
       case "request.closed":
         return this.#end(event.request_id, failureOf(event));
       case "run.spawned":
-        if (event.background) this.#mark({ kind: "child", name: event.agent, note: "background", runId: event.child_run_id });
-        return;
+        if (!event.background) return;
+        return this.#mark({ kind: "child", name: event.agent, note: "background", runId: event.child_run_id });
       case "run.finished":
         this.ending = event;
         for (const key of this.#open.keys()) this.#end(key, "cut short");

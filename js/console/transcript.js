@@ -5,9 +5,9 @@
 /** @import { ShownMessage } from "./messages.js" */
 
 import { byId, setText } from "./dom.js";
-import { List } from "./list.js";
 import { answerRow, asMessage, userRow } from "./messages.js";
 import { report } from "./notices.js";
+import { PagedList } from "./paged-list.js";
 import { willQueue } from "./queue.js";
 
 const NEAR_END_PX = 40;
@@ -20,8 +20,9 @@ const NEAR_START_PX = 300;
 export function showTranscript(context) {
   const { thread, signal } = context;
   const [scroller, container, older] = [byId("scroller"), byId("messages"), byId("older")];
-  const createRow = (/** @type {ShownMessage} */ message) => (message.role === "user" ? userRow : answerRow)(message, context);
-  const list = new List(container, (message) => message.id, createRow, scroller);
+  /** @param {ShownMessage} message */
+  const createRow = (message) => (message.role === "user" ? userRow : answerRow)(message, context);
+  const list = new PagedList(container, createRow, scroller);
   const sends = new Set();
   let isPinned = true;
   let isLoading = false;
@@ -67,7 +68,7 @@ export function showTranscript(context) {
 
   return (view) => {
     const messages = shownMessages(view);
-    const anchor = !isPinned && messages[0]?.id !== firstId ? container.firstElementChild : null;
+    const anchor = !isPinned && messages[0]?.id !== firstId ? container.querySelector(".message") : null;
     const anchorTop = anchor?.getBoundingClientRect().top ?? 0;
     firstId = messages[0]?.id;
     list.update(messages);
@@ -88,9 +89,9 @@ export function showTranscript(context) {
  */
 function shownMessages(view) {
   const { messages, requests, steering, pending } = view;
-  const answer = messages.at(-1);
+  const answer = requests.length ? messages.at(-1) : undefined;
   return [
-    ...(answer && requests.length ? messages.with(-1, /** @type {ShownMessage} */ ({ ...answer, requests })) : messages),
+    ...(answer ? messages.with(-1, /** @type {ShownMessage} */ ({ ...answer, requests })) : messages),
     ...steering.map((message) => ({ ...message, unsettled: /** @type {const} */ ("steering") })),
     ...(willQueue(view) ? [] : pending.map(asMessage)),
   ];

@@ -55,6 +55,8 @@ async def test_a_token_is_asked_for_kept_replaced_and_forgotten(browser, api, st
         await expect(form).to_be_hidden()
         await page.goto(f"{api.url}/#t")
         await expect(console.draft).to_be_empty()
+        await console.send("Bob's try")  # Anything left in the outbox would come back ahead of it.
+        await expect(console.returned.last).to_contain_text("Bob's try")
         await expect(page.locator("body")).not_to_contain_text("Ann's")
 
 

@@ -88,7 +88,7 @@ async def test_a_long_answer_is_rendered_in_blocks_once_each_and_comes_out_as_if
         await puppet.say(section)
         await until(lambda count=count: matches_whole("".join(sections[:count])))
     assert sum("# Opening" in text for text in sent) == 1
-    assert max(map(len, sent)) < len("".join(sections)) / 2
+    assert max(sent, key=len) == sections[1] + sections[2], "Only a list keeps two sections together."
 
     await puppet.say("\n[1]: https://a.invalid/\n\n" + sections[0] + "End\n")
     puppet.finish()

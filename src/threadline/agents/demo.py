@@ -25,6 +25,7 @@ I am Threadline's **demo agent**: a script, not a model. This is turn {turn}, an
 3. Use *send now*. This answer stops where it is, and the new one starts.
 
 Ask me for a **refund** to see a tool, a child run and an approval.
+
 For a real model, serve with `--model NAME --model-url URL`."""
 
 _PLAN = "The customer wants a refund. I should find the order, have the policy checked, and ask before I move money."
