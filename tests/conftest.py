@@ -10,6 +10,7 @@ from tests.support.proxy import Proxy
 from tests.support.servers import Processes, serve
 from tests.support.stage import Stage, echo
 from threadline import App
+from threadline.core.limits import Limits
 
 
 @contextlib.contextmanager
@@ -71,8 +72,17 @@ def app(stage):
 
 
 @pytest.fixture
-async def api(app, db):
-    async with serve(app, db) as api:
+def limits():
+    return Limits()
+
+
+def limited(**chosen):
+    return pytest.mark.parametrize("limits", [Limits(**chosen)], ids=["limited"])
+
+
+@pytest.fixture
+async def api(app, db, limits):
+    async with serve(app, db, limits=limits) as api:
         yield api
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         ToolOutcomeUnknown,
     )
     from threadline.core.messages import Message
+    from threadline.engine.session import ThreadInfo
     from threadline.runtime.run import Run
     from threadline.runtime.steps import idempotency_key
     from threadline.runtime.tools import tool
@@ -36,6 +37,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "RunView",
+    "ThreadInfo",
     "ThreadView",
     "ThreadlineError",
     "ToolDenied",
@@ -57,6 +59,7 @@ _MODULE_BY_NAME = {
     "Run": "runtime.run",
     "RunFailed": "core.errors",
     "RunView": "client.views",
+    "ThreadInfo": "engine.session",
     "ThreadView": "client.views",
     "ThreadlineError": "core.errors",
     "ToolDenied": "core.errors",

@@ -1,5 +1,6 @@
 """`App`: where agents are declared, and the ASGI application that serves them."""
 
+import inspect
 import os
 import uuid
 from collections.abc import AsyncIterator, Callable
@@ -14,12 +15,15 @@ from threadline.core.errors import StartupError, ThreadlineError
 from threadline.core.limits import through_json
 from threadline.core.messages import Part
 from threadline.engine.session import Authorize
-from threadline.node import Node, Settings, start_node
+from threadline.node import Declarations, Node, start_node
 from threadline.runtime.agent import Agent, AgentFunction, Agents, AgentSettings
+from threadline.runtime.hooks import Hook
+from threadline.server.auth import Authenticate
 from threadline.server.responses import problem_response
-from threadline.server.routes import Authenticate
+from threadline.settings import Settings
 
 _F = TypeVar("_F", bound=AgentFunction)
+_H = TypeVar("_H", bound=Hook)
 
 
 class App:
@@ -44,6 +48,7 @@ class App:
         self._authenticate = authenticate
         self._authorize = authorize
         self._agents: list[Agent] = []
+        self._hooks: list[Hook] = []
         self._node: Node | None = None
 
     @overload
@@ -72,6 +77,18 @@ class App:
         self._agents.append(agent)
         return function
 
+    def on_run_event(self, function: _H, /) -> _H:
+        """Declares an async function that is given each `run.finished` and `run.waiting` event, at least once.
+
+        The event is a dict, with `thread_id`, `agent` and `user` added. If the function raises, it is called again.
+        """
+        if not bool(inspect.iscoroutinefunction(function)):
+            raise TypeError("An on_run_event hook must be defined with `async def`.")
+        if self._node:
+            raise RuntimeError("Hooks must be declared before the app starts.")
+        self._hooks.append(function)
+        return function
+
     @asynccontextmanager
     async def lifespan(self, host: object = None, /) -> AsyncIterator[None]:
         """Opens the database and executes runs. Pass it to the host: `FastAPI(lifespan=app.lifespan)`."""
@@ -97,7 +114,7 @@ class App:
             raise TypeError(f"user must be a string, as authenticate returns it, not {type(user).__name__}.")
         if self._node is None:
             raise _not_started()
-        parsed = parse_command(through_json(command, "A message"))
+        parsed = parse_command(through_json(command, "A message", self._node.settings.limits))
         return await self._node.engine.commands.submit(thread_id, parsed, user)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -123,8 +140,15 @@ class App:
         default_agent = self._default_agent or names[0]
         if default_agent not in names:
             raise StartupError(f"default_agent is {default_agent!r}, but the app has only: {', '.join(names)}.")
+        declared = Declarations(
+            agents=agents,
+            default_agent=default_agent,
+            authenticate=self._authenticate,
+            authorize=self._authorize,
+            hooks=self._hooks,
+        )
         try:
-            async with start_node(settings, agents, default_agent, self._authenticate, self._authorize) as self._node:
+            async with start_node(settings, declared) as self._node:
                 yield self._node
         finally:
             self._node = None

@@ -311,7 +311,6 @@ async def test_connect_says_when_there_is_no_threadline_server():
         assert await failure(client.connect()) == "malformed_reply"
 
 
-async def test_what_is_too_large_is_handed_back_without_being_sent(proxy, thread):
+async def test_what_is_too_large_is_handed_back(thread):
     assert await failure(thread.send("a" * 5_000_000)) == "too_large"
     assert await failure(thread.send("b", files=[File(bytes(21_000_000))])) == "too_large"
-    assert ([draft.outcome for draft in thread.view.returned], len(proxy.requests)) == (["refused"] * 2, 1)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.conftest import limited
 from tests.support.api import Api, of_type, problem, text_of, until
 
 
@@ -208,8 +209,8 @@ async def test_a_held_queue_waits_while_a_new_send_still_runs(api, stage):
     assert await api.status(queued) == "running"
 
 
-async def test_a_full_queue_refuses_more_but_never_a_send_now(api, monkeypatch):
-    monkeypatch.setattr("threadline.core.limits.MAX_QUEUE_LENGTH", 2)
+@limited(queue_length=2)
+async def test_a_full_queue_refuses_more_but_never_a_send_now(api):
     for text in ("first", "a", "b"):
         await api.send(text)
 

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
+from tests.conftest import limited
 from tests.support.api import of_type, problem, until
 from tests.support.database import execute, query, stalled_disk
 from tests.support.servers import serve
 from tests.support.streams import JSON, producer, read_all
-from threadline.server import admission
 
 
 async def test_a_runs_streams_are_listed_and_close_in_the_commit_that_ends_it(api, stage):
@@ -112,8 +112,8 @@ async def test_an_append_sent_again_while_its_first_copy_commits_late_is_stored_
     assert await read_all(api, "/v1/stream/s") == ["once"]
 
 
-async def test_writers_that_outrun_the_disk_get_429_and_nothing_acknowledged_is_dropped(api, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_WAITING_WRITES", 5)
+@limited(waiting_writes=5)
+async def test_writers_that_outrun_the_disk_get_429_and_nothing_acknowledged_is_dropped(api):
     await api.http.put("/v1/stream/s", headers=JSON)
     async with stalled_disk(api):
         writes = [asyncio.create_task(api.http.post("/v1/stream/s", json=number)) for number in range(20)]

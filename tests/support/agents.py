@@ -1,13 +1,14 @@
 """The app that server processes run. Tests steer its agents through files in the working folder."""
 
 import asyncio
+import logging
 import os
 import threading
 import time
 from pathlib import Path
 
 from tests.support.stage import echo
-from threadline import App, ToolOutcomeUnknown, tool
+from threadline import App, RunFailed, ToolOutcomeUnknown, tool
 
 app = App()
 app.agent(echo)
@@ -96,3 +97,26 @@ async def blocking(run):
 @app.agent
 async def fatal(run):
     os._exit(1)
+
+
+@app.agent
+async def writer(run):
+    size, count = run.input.data
+    for _ in range(count):
+        yield "x" * size
+
+
+@app.agent
+async def failing(run):
+    logging.getLogger("their.own").warning("About to fail.")
+    raise RunFailed(f"I cannot do {run.input.text}.")
+
+
+@app.on_run_event
+async def bill(event):
+    if event["agent"] == "billed":
+        note(f"billing {event['status']}")
+        await gate("open")
+
+
+app.agent(echo, name="billed")

@@ -13,7 +13,7 @@ from pathlib import Path
 import uvicorn
 
 from tests.support.api import PATIENCE_SECONDS, Api, until
-from threadline.node import Settings
+from threadline.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {

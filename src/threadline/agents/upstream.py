@@ -9,7 +9,7 @@ import msgspec
 
 from threadline.agents.prompts import data_url
 from threadline.core.errors import RunFailed
-from threadline.core.limits import MAX_EVENT_BYTES, check_url
+from threadline.core.limits import DEFAULT_LIMITS, check_url
 from threadline.protocols.ag_ui import ag_ui_messages
 from threadline.protocols.ai_sdk import ui_message
 from threadline.runtime.run import Run
@@ -37,7 +37,7 @@ def upstream(
     )
 
     async def chunks(body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        async with client.sse(url, method="POST", json=body, max_event_size=MAX_EVENT_BYTES) as source:
+        async with client.sse(url, method="POST", json=body, max_event_size=DEFAULT_LIMITS.event_bytes) as source:
             if not source.response.is_success:
                 raise _failed(f"The upstream answered HTTP {source.response.status_code}.")
             async for frame in source:

@@ -11,18 +11,22 @@ import threading
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, cast
 
+import prometheus_client
 import uvicorn
 
+from threadline import telemetry
 from threadline.agents import chat_model
-from threadline.agents.demo import demo
+from threadline.agents.demo import declare_demo
 from threadline.agents.upstream import upstream
 from threadline.app import App
 from threadline.cli.loading import load_app
 from threadline.cli.terminal import fail, note
 from threadline.core.durations import parse_retention
 from threadline.core.errors import StartupError
-from threadline.core.limits import MAX_BODY_BYTES
-from threadline.node import Node, Settings
+from threadline.core.limits import Limits
+from threadline.node import Node
+from threadline.server.origins import is_loopback
+from threadline.settings import Access, Settings
 from threadline.store import is_postgres
 
 if TYPE_CHECKING:
@@ -38,6 +42,12 @@ def run_server(options: "ServeOptions") -> None:
     try:
         app = _build_app(options)
         settings = _prepare(app, options.db, options.settings)
+        access = settings.access
+        if not (is_loopback(options.host) or app._authenticate or access.takes_tokens or access.allow_unauthenticated):
+            raise StartupError(
+                f"On {options.host or 'every address'}, anyone who can reach this server could read every thread and "
+                "start runs. Give it --jwt-secret, --jwks-url or --token, or else --allow-unauthenticated."
+            )
         # Bound first, so that a port in use leaves no new database behind.
         with _listen(options.host, options.port) as listener:
             # uvicorn raises a signal again once it has shut down for it. A clean stop should exit with 0.
@@ -48,7 +58,7 @@ def run_server(options: "ServeOptions") -> None:
         fail(str(error))
 
 
-def run_worker(target: str, db: str | None, chosen: dict[str, Any]) -> None:
+def run_worker(target: str, db: str | None, chosen: dict[str, Any], metrics: tuple[str, int] | None) -> None:
     async def work(app: App, settings: Settings) -> None:
         loop, stopping = asyncio.get_running_loop(), asyncio.Event()
         for number in _SHUTDOWN_SIGNALS:
@@ -63,6 +73,9 @@ def run_worker(target: str, db: str | None, chosen: dict[str, Any]) -> None:
         settings = _prepare(app, db, chosen)
         if not is_postgres(settings.db):
             raise StartupError("A separate worker needs --db postgresql://... On SQLite, `serve` executes the runs.")
+        if metrics:
+            _listen(*metrics).close()  # Only for its explanation of a port that cannot be had.
+            prometheus_client.start_http_server(metrics[1], metrics[0], telemetry.REGISTRY)
         with asyncio.Runner(loop_factory=uvicorn.Config(app, log_config=None).get_loop_factory()) as runner:
             runner.run(work(app, settings))
     except StartupError as error:
@@ -71,11 +84,20 @@ def run_worker(target: str, db: str | None, chosen: dict[str, Any]) -> None:
 
 def _prepare(app: App, db: str | None, chosen: dict[str, Any]) -> Settings:
     """Called after the app is imported, so that a log which it has set up is left alone."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    chosen, handler = dict(chosen), logging.StreamHandler()
+    if chosen.pop("log_format") == "json":
+        handler.setFormatter(telemetry.JsonFormatter())
+        logging.getLogger("threadline").setLevel(logging.INFO)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     # To leave a response unfinished is how a stream is aborted on purpose.
     logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))
-    retention_seconds = parse_retention(chosen.pop("retention"))
-    return Settings(db=app._database() if db is None else db, retention_seconds=retention_seconds, **chosen)
+    return Settings(
+        db=app._database() if db is None else db,
+        retention_seconds=parse_retention(chosen.pop("retention")),
+        limits=Limits.parse(chosen.pop("limits") or ()),
+        access=Access(**chosen.pop("access", {})),
+        **chosen,
+    )
 
 
 def _exit_soon() -> None:
@@ -106,7 +128,7 @@ class _Server(uvicorn.Server):
             app,
             lifespan="off",
             ws="websockets-sansio",
-            ws_max_size=2 * MAX_BODY_BYTES,  # A command that is somewhat too large gets a refusal that says so.
+            ws_max_size=2 * settings.limits.body_bytes,  # One that is somewhat too large is told so.
             ws_per_message_deflate=False,
             access_log=False,
             log_config=None,
@@ -144,7 +166,7 @@ def _build_app(options: "ServeOptions") -> App:
     except ValueError as error:
         raise StartupError(str(error)) from None
     if not (options.target or options.model or options.upstream):
-        app.agent(demo)
+        declare_demo(app.agent)
     return app
 
 

@@ -1,7 +1,7 @@
 """`threadline serve` and `threadline worker`: their flags. The server itself is imported only when it is run."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -38,6 +38,12 @@ _Drain = Annotated[float, flag("--drain", "Seconds that steps in flight get to f
 
 
 _Retention = Annotated[str | None, flag("--retention", "Remove events older than this, such as 30d. Messages stay.")]
+_Max = Annotated[list[str] | None, flag("--max", "Change a limit, as in queue_length=100. Repeatable.")]
+_LogFormat = Annotated[Literal["text", "json"], flag("--log-format", "json also logs the end of each run.")]
+
+
+def _access(name: str, description: str) -> Any:
+    return flag(name, description, rich_help_panel="Access")
 
 
 def serve(
@@ -60,9 +66,17 @@ def serve(
     lease: _Lease = 10,
     drain: _Drain = 20,
     retention: _Retention = None,
-    cors_origin: Annotated[
-        list[str] | None, flag("--cors-origin", "Let pages from this origin in. Repeatable.")
-    ] = None,
+    limits: _Max = None,
+    log_format: _LogFormat = "text",
+    jwt_secret: Annotated[str | None, _access("--jwt-secret", "Take JWTs that are signed with this.")] = None,
+    jwks_url: Annotated[str | None, _access("--jwks-url", "Take JWTs that are signed by these keys.")] = None,
+    jwt_issuer: Annotated[str | None, _access("--jwt-issuer", "The `iss` that they must have.")] = None,
+    jwt_audience: Annotated[str | None, _access("--jwt-audience", "The `aud` that they must have.")] = None,
+    token: Annotated[str | None, _access("--token", "A bearer token for your own services.")] = None,
+    cors_origin: Annotated[list[str] | None, _access("--cors-origin", "Let in pages from here. Repeatable.")] = None,
+    allow_unauthenticated: Annotated[
+        bool, _access("--allow-unauthenticated", "Serve beyond this machine with no authentication.")
+    ] = False,
     no_worker: Annotated[bool, flag("--no-worker", "Serve requests, and leave runs to other processes.")] = False,
     reload: Annotated[bool, flag("--reload", "Restart when a Python file in this folder changes.")] = False,
 ) -> None:
@@ -87,7 +101,17 @@ def serve(
         "drain_seconds": drain,
         "worker": not no_worker,
         "retention": retention,
-        "cors_origins": cors_origin or (),
+        "limits": limits,
+        "log_format": log_format,
+        "access": {
+            "jwt_secret": jwt_secret,
+            "jwks_url": jwks_url,
+            "jwt_issuer": jwt_issuer,
+            "jwt_audience": jwt_audience,
+            "token": token,
+            "cors_origins": cors_origin or (),
+            "allow_unauthenticated": allow_unauthenticated,
+        },
     }
     options = ServeOptions(
         target=target,
@@ -113,8 +137,13 @@ def worker(
     lease: _Lease = 10,
     drain: _Drain = 20,
     retention: _Retention = None,
+    limits: _Max = None,
+    log_format: _LogFormat = "text",
+    metrics_port: Annotated[int | None, flag("--metrics-port", "Serve /metrics here.", min=1, max=65535)] = None,
+    host: Annotated[str, flag("--host", "The address for --metrics-port.")] = "127.0.0.1",
 ) -> None:
     """Execute runs from a PostgreSQL database, and serve no requests."""
     from threadline.cli.process import run_worker
 
-    run_worker(target, db, {"lease_seconds": lease, "drain_seconds": drain, "retention": retention})
+    chosen = {"lease_seconds": lease, "drain_seconds": drain, "retention": retention, "limits": limits}
+    run_worker(target, db, chosen | {"log_format": log_format}, (host, metrics_port) if metrics_port else None)

@@ -4,15 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Literal
 
-import msgspec
-
 from threadline.client.entries import Entry, Outcome
 from threadline.client.failures import ClientError, Disconnected, Setback
 from threadline.client.files import check_size, upload
 from threadline.client.transport import Transport, thread_path
 from threadline.core.commands import Receipt
 from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_BODY_BYTES
 
 State = Literal["waiting", "sending", "accepted"]
 
@@ -35,11 +32,8 @@ class Delivery:
         self._must_upload = False
 
     def check(self) -> None:
-        """A gateway may answer an oversized body by closing the socket, which would pass for an outage."""
         for file in self.entry.files:
             check_size(file)
-        if len(msgspec.json.encode(self.entry.command)) > MAX_BODY_BYTES:
-            raise ThreadlineError("too_large", f"A command is limited to {MAX_BODY_BYTES:,} bytes. Attach a file.")
 
     def outcome_of(self, error: ThreadlineError) -> Outcome:
         if error.code == "command_cancelled":

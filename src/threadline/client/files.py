@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from threadline.client.transport import Transport, file_path
 from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_FILE_BYTES
 from threadline.core.messages import Part
+
+_MAX_BYTES = 1000**3  # No database takes more in one value. Below this the server's own limit decides.
 
 
 class File(Struct, frozen=True):
@@ -26,7 +27,7 @@ class File(Struct, frozen=True):
         """Reads a file, and guesses its media type from its name."""
         source = Path(path)
         with source.open("rb") as opened:
-            data = opened.read(MAX_FILE_BYTES + 1)
+            data = opened.read(_MAX_BYTES + 1)
         media_type, encoding = mimetypes.guess_type(source)
         name = source.name.encode(errors="replace").decode()
         file = cls(data, media_type, name) if media_type and not encoding else cls(data, name=name)
@@ -38,9 +39,9 @@ class File(Struct, frozen=True):
 
 
 def check_size(file: File) -> None:
-    if len(file.data) > MAX_FILE_BYTES:
+    if len(file.data) > _MAX_BYTES:
         what = file.name or "An attachment"
-        raise ThreadlineError("too_large", f"{what} is too large. A file is limited to {MAX_FILE_BYTES:,} bytes.")
+        raise ThreadlineError("too_large", f"{what} is too large. No server takes more than {_MAX_BYTES:,} bytes.")
 
 
 def part_of(file: File) -> Part:

@@ -238,7 +238,7 @@ def fingerprint(command: Struct) -> bytes:
     return hashlib.sha256(msgspec.json.encode(command, order="sorted")).digest()[:16]
 
 
-def parse_json(body: bytes) -> Any:
+def parse_json(body: bytes, bounds: limits.Limits) -> Any:
     try:
         value = msgspec.json.decode(body.decode("utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -246,7 +246,9 @@ def parse_json(body: bytes) -> Any:
         advice = " Look for half of a surrogate pair, as is left by cutting an emoji in two." if has_surrogate else ""
         raise ThreadlineError("malformed_json", f"The body is not valid JSON in UTF-8: {error}.{advice}") from None
     except RecursionError:
-        raise _too_deep() from None
+        raise bounds.refusal("json_depth") from None
+    if limits.is_too_deep(value, bounds.json_depth):
+        raise bounds.refusal("json_depth")
     return value
 
 
@@ -260,15 +262,9 @@ def parse_start_run(value: Any) -> StartRun:
 
 
 def _convert(value: Any, kind: type[_T]) -> _T:
-    if limits.is_too_deep(value):
-        raise _too_deep()
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         choices = _CHOICES.get(str(error).rpartition(" - at ")[2])
         advice = f" Use one of: {', '.join(choices)}." if choices else ""
         raise ThreadlineError("invalid_command", f"The command is not valid: {str(error)[:500]}.{advice}") from None
-
-
-def _too_deep() -> ThreadlineError:
-    return ThreadlineError("too_large", f"JSON may nest at most {limits.MAX_JSON_DEPTH} levels deep.")

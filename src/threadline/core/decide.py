@@ -10,9 +10,10 @@ from msgspec import UNSET, Struct
 
 from threadline.core import commands as c
 from threadline.core import events as e
-from threadline.core import limits, requests
+from threadline.core import requests
 from threadline.core.decision import Decision
 from threadline.core.errors import ThreadlineError, message_not_found, run_not_found
+from threadline.core.limits import Limits
 from threadline.core.messages import Message
 from threadline.core.thread import LiveRun, RunRecord, Thread
 
@@ -24,6 +25,7 @@ class Facts(Struct, kw_only=True):
 
     default_agent: str
     claim_seconds: float
+    limits: Limits
     user: str | None = None
     new_run_id: str | None = None  # Chosen by the caller, for a run with no chat.
     parent: e.Parent | None = None
@@ -75,7 +77,7 @@ def _send(decision: Decision, command: c.Send, facts: Facts) -> _Fields:
     if active and if_busy == "reject":
         raise _thread_busy(active)
     if not starts_now:
-        _check_room(thread, command)
+        _check_room(thread, command, facts.limits)
     _check_new_message_id(thread, command.message_id, facts)
 
     run_id = None if if_busy == "steer" else facts.new_run_id or decision.new_id("run")
@@ -147,7 +149,7 @@ def _change_queued(decision: Decision, command: c.EditQueued | c.MoveQueued, fac
         )
     message_id = (facts.named_receipt and facts.named_receipt.message_id) or record.input_id
     if isinstance(command, c.EditQueued):
-        _check_queue_bytes(decision.thread, command)
+        _check_queue_bytes(decision.thread, command, facts.limits)
         decision.emit(e.QueueEdited(run_id=record.id, message_id=message_id, parts=c.parts_of(command)))
     else:
         position = min(command.position, len(decision.thread.queue) - 1)
@@ -255,19 +257,15 @@ def _check_new_message_id(thread: Thread, message_id: str | None, facts: Facts) 
         raise ThreadlineError("message_id_reused", f"The thread already has a message {message_id!r}. Choose a new id.")
 
 
-def _check_room(thread: Thread, command: c.Send) -> None:
-    if len(thread.queue) + len(thread.steering) >= limits.MAX_QUEUE_LENGTH:
-        raise _queue_full(f"{limits.MAX_QUEUE_LENGTH:,} messages")
-    _check_queue_bytes(thread, command)
+def _check_room(thread: Thread, command: c.Send, limits: Limits) -> None:
+    if len(thread.queue) + len(thread.steering) >= limits.queue_length:
+        raise limits.refusal("queue_length", "queue_full")
+    _check_queue_bytes(thread, command, limits)
 
 
-def _check_queue_bytes(thread: Thread, command: c.Command) -> None:
-    if len(msgspec.json.encode([thread.queue, thread.steering, command])) > limits.MAX_QUEUE_BYTES:
-        raise _queue_full(f"{limits.MAX_QUEUE_BYTES:,} bytes")
-
-
-def _queue_full(limit: str) -> ThreadlineError:
-    return ThreadlineError("queue_full", f"A queue holds at most {limit}. Remove some, or let it drain.")
+def _check_queue_bytes(thread: Thread, command: c.Command, limits: Limits) -> None:
+    if len(msgspec.json.encode([thread.queue, thread.steering, command])) > limits.queue_bytes:
+        raise limits.refusal("queue_bytes", "queue_full")
 
 
 def _thread_busy(active: LiveRun) -> ThreadlineError:

@@ -13,6 +13,8 @@ STATUS_BY_CODE = {
     "unauthenticated": 401,
     "token_expired": 401,
     "forbidden": 403,
+    "foreign_host": 403,
+    "foreign_origin": 403,
     "producer_fenced": 403,
     "command_not_found": 404,
     "file_not_found": 404,
@@ -43,7 +45,9 @@ STATUS_BY_CODE = {
     # A 5xx would make stock clients retry, and damage does not heal.
     "stream_damaged": 422,
     "overloaded": 429,
+    "rate_limited": 429,
     "internal_error": 500,
+    "keys_unavailable": 503,
     "not_started": 503,
     "shutting_down": 503,
     "storage_unavailable": 503,
@@ -110,6 +114,10 @@ class ToolFailed(RunFailed):
 
 class ChildRunFailed(RunFailed):
     """A child run ended with any status but `completed`."""
+
+
+def token_expired() -> ThreadlineError:
+    return ThreadlineError("token_expired", "The token has expired. Get a fresh one, and go on from where you were.")
 
 
 def thread_not_found(thread_id: str) -> ThreadlineError:

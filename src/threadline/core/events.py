@@ -203,7 +203,7 @@ class ThreadDeleted(Event, tag="thread.deleted"):
     pass
 
 
-_Known = (
+KnownEvent = (
     MessageAccepted
     | MessageSteered
     | MessageWithdrawn
@@ -231,8 +231,8 @@ _Known = (
     | ThreadUpdated
     | ThreadDeleted
 )
-_CLASS_BY_TYPE: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in _Known.__args__}
-_decoder = msgspec.json.Decoder(_Known)
+_CLASS_BY_TYPE: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in KnownEvent.__args__}
+_decoder = msgspec.json.Decoder(KnownEvent)
 
 encode_events = msgspec.json.Encoder().encode_lines
 

@@ -1,26 +1,70 @@
 """The bounds on what callers and agents may send, and the checks that hold them."""
 
 import re
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import Struct
 
-from threadline.core.errors import ThreadlineError
+from threadline.core.errors import StartupError, ThreadlineError
 
 MIB = 1024 * 1024
-MAX_BODY_BYTES = 4 * MIB
-MAX_EVENT_BYTES = 16 * MIB
-MAX_FILE_BYTES = 20 * MIB
 MAX_FORK_BYTES = 64 * MIB
-MAX_JSON_DEPTH = 64
 MAX_METADATA_BYTES = 64 * 1024
-MAX_QUEUE_BYTES = 16 * MIB
-MAX_QUEUE_LENGTH = 1000
 MAX_STREAMS_PER_RUN = 100
 MAX_TITLE_LENGTH = 1000
+_DEEPEST_ALLOWED = 200  # Well within what Python can encode.
 
-_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}"
+_ID = re.compile(ID_PATTERN)
+_UNITS = {"": 1, "kb": 1000, "mb": 1000**2, "gb": 1000**3, "kib": 1024, "mib": MIB, "gib": 1024 * MIB}
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """Those that an operator can change."""
+
+    body_bytes: int = 4 * MIB
+    file_bytes: int = 20 * MIB
+    json_depth: int = 64
+    event_bytes: int = 16 * MIB
+    output_bytes: int = 256 * MIB
+    queue_length: int = 1000
+    queue_bytes: int = 16 * MIB
+    waiting_writes: int = 4096
+    waiting_bytes: int = 128 * MIB
+    connections: int = 50_000
+    connections_per_user: int = 1000
+    active_runs_per_user: int = 500
+    commands_per_second: int = 100
+
+    @classmethod
+    def parse(cls, settings: Iterable[str]) -> Self:
+        """Each is `name=number`. A number of bytes may have a unit."""
+        chosen = {}
+        for setting in settings:
+            name, _, text = setting.lower().replace(" ", "").partition("=")
+            if (name := name.replace("-", "_")) not in cls.__struct_fields__:
+                raise StartupError(f"There is no limit {name!r}. There are: {', '.join(cls.__struct_fields__)}.")
+            match = re.fullmatch(r"([1-9][0-9]{0,14})([a-z]*)", text.replace("_", ""))
+            if not match or match[2] not in (_UNITS if name.endswith("_bytes") else [""]):
+                raise StartupError(f"A limit is set like queue_length=100 or body_bytes=8MiB, not {setting!r}.")
+            chosen[name] = int(match[1]) * _UNITS[match[2]]
+        if chosen.get("json_depth", 0) > _DEEPEST_ALLOWED:
+            raise StartupError(f"json_depth can be {_DEEPEST_ALLOWED} at most.")
+        return cls(**chosen)
+
+    def describe(self, name: str) -> str:
+        return f"the limit {name} is {getattr(self, name):,}"
+
+    def refusal(self, name: str, code: str = "too_large") -> ThreadlineError:
+        advice = {"too_large": "Send less.", "queue_full": "Remove some messages, or let it drain."}
+        detail = f"This is too much: {self.describe(name)}. {advice.get(code, 'Send it again in a moment.')}"
+        return ThreadlineError(code, detail, limit=name)
+
+
+DEFAULT_LIMITS = Limits()
 
 
 def check_id(value: str, what: str) -> str:
@@ -45,10 +89,10 @@ def check_url(url: str, what: str) -> str:
     return url
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any, depth: int) -> bool:
     """Whether decoded JSON nests so far that some reader of the log might fail to parse it."""
     level = [value]
-    for _ in range(MAX_JSON_DEPTH + 1):
+    for _ in range(depth + 1):
         level = [item for item in level if isinstance(item, dict | list)]
         if not level:
             return False
@@ -61,17 +105,17 @@ def as_text(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def through_json(value: Any, what: str) -> Any:
+def through_json(value: Any, what: str, limits: Limits = DEFAULT_LIMITS) -> Any:
     """A copy of `value` as it will read back from storage, so that a first attempt sees what a replay sees."""
     try:
         encoded = msgspec.json.encode(value, enc_hook=_dump_model)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{what} must be JSON: {error}") from None
-    if len(encoded) > MAX_EVENT_BYTES:
-        raise ValueError(f"{what} is {len(encoded):,} bytes as JSON. The limit is {MAX_EVENT_BYTES:,}.")
+    if len(encoded) > limits.event_bytes:
+        raise ValueError(f"{what} is {len(encoded):,} bytes as JSON, and {limits.describe('event_bytes')}.")
     copy = msgspec.json.decode(encoded)
-    if is_too_deep(copy):
-        raise ValueError(f"{what} nests more than {MAX_JSON_DEPTH} levels deep.")
+    if is_too_deep(copy, limits.json_depth):
+        raise ValueError(f"{what} nests too deep: {limits.describe('json_depth')}.")
     return copy
 
 

@@ -1,10 +1,12 @@
 """The only owner of a thread's commits, and the reads that go with them."""
 
+from threadline.core.limits import Limits
 from threadline.engine.attempts import Attempts
 from threadline.engine.change import ThreadCommits
 from threadline.engine.commands import Catalog, Commands
 from threadline.engine.files import Files
 from threadline.engine.following import Following
+from threadline.engine.quotas import Quotas
 from threadline.engine.reads import Reads
 from threadline.engine.relay import Relay
 from threadline.engine.streams import Streams
@@ -12,12 +14,16 @@ from threadline.log.commits import Log
 
 
 class Engine:
-    def __init__(self, log: Log, catalog: Catalog, claim_seconds: float) -> None:
+    def __init__(
+        self, log: Log, catalog: Catalog, claim_seconds: float, limits: Limits, *, keeps_notices: bool
+    ) -> None:
         self.log = log
         self.catalog = catalog
+        self.limits = limits
+        self.quotas = Quotas(limits)
         self.files = Files(log)
-        self.commits = ThreadCommits(log)
-        self.commands = Commands(self.commits, catalog, claim_seconds)
+        self.commits = ThreadCommits(log, keeps_notices=keeps_notices)
+        self.commands = Commands(self.commits, catalog, claim_seconds, limits, self.quotas)
         self.attempts = Attempts(self.commits)
         self.relay = Relay(self.commits, self.commands)
         self.reads = Reads(log.store)

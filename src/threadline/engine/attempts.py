@@ -32,6 +32,7 @@ class Claim(Struct):
     run: LiveRun
     input: Message
     elapsed_seconds: float
+    resume_reason: e.ResumeReason | None
     steps: list[Step] = []
     marks: list[bytes] = []
     parts: list[Part] = []
@@ -63,7 +64,7 @@ class Attempts:
                 return None
             message = await messages.load(transaction, thread_id, run.record.input_id)
             assert message
-            claim = Claim(token, run, message, schedule.elapsed_seconds)
+            claim = Claim(token, run, message, schedule.elapsed_seconds, schedule.resume_reason)
             if run.record.attempt > 1:
                 await _prepare_replay(locked, claim)
             await locked.save()

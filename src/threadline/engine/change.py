@@ -1,25 +1,27 @@
 """The one path by which a thread changes: lock, load, decide, write state and events, commit, tell."""
 
+import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
 
+from threadline import telemetry
 from threadline.core.answer import Answer
 from threadline.core.decision import Decision
-from threadline.core.events import RequestClosed, RunSpawned, encode_events
+from threadline.core.events import RequestClosed, RunFinished, RunSpawned, RunWaiting, encode_events
 from threadline.core.schedule import Schedule
 from threadline.core.signals import DeleteChild
 from threadline.core.thread import Thread
 from threadline.engine.state import Pen, fold_answer, load_row, log_name, pen_of, run_stream_name
 from threadline.log.change import Change
 from threadline.log.commits import Log
-from threadline.store import files, journal, messages, runs, signals, threads, writable
+from threadline.store import files, journal, messages, notices, runs, signals, threads, writable
 from threadline.store.threads import ThreadRow
 
 _T = TypeVar("_T")
-
+_logger = logging.getLogger("threadline")
 
 LAPSES = "!lapses"  # No agent can have this name.
 
@@ -33,16 +35,17 @@ def wanted(row: ThreadRow) -> list[str]:
 class ThreadChange:
     """A locked thread. Rules emit events into `decision`, and `save` turns them into writes."""
 
-    def __init__(self, change: Change, row: ThreadRow, listeners: "list[Listener]") -> None:
+    def __init__(self, change: Change, row: ThreadRow, commits: "ThreadCommits") -> None:
         self.change = change
         self.transaction = change.transaction
         self.row = row
         self.thread = row.thread
+        self.has_notices = False
         self.pen = pen_of(change.stream)
         # Time comes first so that new ids sit together in an index. Nothing reads an order from them.
         self.decision = Decision(row.thread, change.now, f"{int(change.now * 1000):011x}{secrets.token_hex(6)}")
         self._started_seq = row.thread.active.started_seq if row.thread.active else 0
-        self._listeners = listeners
+        self._commits = commits
 
     async def answer(self) -> Answer:
         """The answer of the run that was active when the lock was taken."""
@@ -68,6 +71,8 @@ class ThreadChange:
             await self._save_derived()
         for signal in decision.signals:
             signals.insert(change.writes, signals.Pending(thread.id, row.owner, signal))
+        if self._commits.keeps_notices:
+            self._save_notices()
         if decision.events:
             change.append(encode_events(decision.events), len(decision.events))
         token = row.schedule.token
@@ -95,19 +100,36 @@ class ThreadChange:
                 (await self.run_stream(run.id, name)).close()
         runs.save(writes, self.row.owner, list(self.decision.changed_runs.values()))
 
+    def _save_notices(self) -> None:
+        for event in self.decision.events:
+            if isinstance(event, RunFinished | RunWaiting):
+                run = self.decision.changed_runs[event.run_id or ""]
+                about = {"thread_id": run.thread_id, "agent": run.agent, "user": run.user}
+                notices.insert(self.change.writes, msgspec.to_builtins(event) | about, self.change.now)
+                self.has_notices = True
+
     def _tell_listeners(self) -> None:
-        for listener in self._listeners:
+        for listener in self._commits.listeners:
             listener(self)
 
 
 Listener = Callable[[ThreadChange], None]
 
 
+def _count_endings(committed: ThreadChange) -> None:
+    for run in committed.decision.changed_runs.values():
+        if run.finished_at:
+            telemetry.RUNS_FINISHED.labels(run.agent, run.status).inc()
+            about = {"thread_id": run.thread_id, "run_id": run.id}
+            _logger.info("Run %s of thread %s is %s.", run.id, run.thread_id, run.status, extra=about)
+
+
 class ThreadCommits:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, *, keeps_notices: bool = False) -> None:
         self.log = log
+        self.keeps_notices = keeps_notices
         # Called after each commit in this process that changed more than the text of an answer.
-        self.listeners: list[Listener] = [self._hint_to_workers]
+        self.listeners: list[Listener] = [self._hint_to_workers, _count_endings]
 
     def commit(
         self, thread_id: str, work: Callable[[ThreadChange], Awaitable[_T]], *, owner: str | None = None
@@ -121,7 +143,7 @@ class ThreadCommits:
 
     async def load(self, change: Change, thread_id: str, owner: str | None = None) -> ThreadChange:
         row = await load_row(change.transaction, thread_id, change.stream)
-        return ThreadChange(change, row or ThreadRow(Thread(id=thread_id), Schedule(), owner or ""), self.listeners)
+        return ThreadChange(change, row or ThreadRow(Thread(id=thread_id), Schedule(), owner or ""), self)
 
     def _hint_to_workers(self, committed: ThreadChange) -> None:
         for key in wanted(committed.row):

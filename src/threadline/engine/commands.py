@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from threadline.core import commands as c
 from threadline.core.decide import Facts, decide
 from threadline.core.errors import ThreadlineError, thread_not_found
-from threadline.core.limits import check_id
+from threadline.core.limits import Limits, check_id
 from threadline.core.signals import StartChild
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.engine.files import find_attachments
+from threadline.engine.quotas import Quotas
 from threadline.engine.state import check_access
 from threadline.store import files, journal, messages, runs, threads
 from threadline.store.threads import StoredReceipt
@@ -29,7 +30,11 @@ class Catalog(NamedTuple):
 
 
 class Commands:
-    def __init__(self, commits: ThreadCommits, catalog: Catalog, claim_seconds: float) -> None:
+    def __init__(
+        self, commits: ThreadCommits, catalog: Catalog, claim_seconds: float, limits: Limits, quotas: Quotas
+    ) -> None:
+        self._limits = limits
+        self._quotas = quotas
         self._commits = commits
         self._catalog = catalog
         self._claim_seconds = claim_seconds
@@ -79,7 +84,9 @@ class Commands:
         await self._commits.commit(c.thread_of_run(run_id), work, owner=owner)
 
     def _facts(self, user: str | None) -> Facts:
-        return Facts(default_agent=self._catalog.default, claim_seconds=self._claim_seconds, user=user)
+        return Facts(
+            default_agent=self._catalog.default, claim_seconds=self._claim_seconds, limits=self._limits, user=user
+        )
 
     async def _submit(self, thread_id: str, command: c.Command, user: str | None, known: Facts) -> c.Receipt:
         fingerprint = c.fingerprint(command)
@@ -112,6 +119,9 @@ class Commands:
             raise thread_not_found(thread_id)
         await _look_up(locked, command, facts)
         self._check_agent(command, facts)
+        starts_a_run = locked.thread.active is None and isinstance(command, c.Send | c.Regenerate | c.RewriteMessage)
+        if starts_a_run and locked.row.owner and facts.parent is None:  # To refuse a child would fail its parent.
+            await self._quotas.start_run(locked.transaction, locked.row.owner)
         parts = isinstance(command, c.Send | c.EditQueued | c.RewriteMessage) and command.parts
         attachments = await find_attachments(locked, msgspec.to_builtins(parts), facts.user) if parts else []
         answer: _Answer

@@ -3,15 +3,18 @@
 The engine opens a thread only in its owner's name. A session decides whose name that is, before any lock is taken.
 """
 
+import asyncio
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from threadline.core.commands import Command, Receipt, StartRun
-from threadline.core.errors import ThreadlineError, file_not_found
+from threadline.core.commands import Cancel, Command, Receipt, StartRun, UpdateThread
+from threadline.core.errors import ThreadlineError, file_not_found, token_expired
 from threadline.core.limits import check_id
 from threadline.core.thread import RunRecord, Thread
 from threadline.core.view import Snapshot
@@ -24,6 +27,7 @@ from threadline.store import files, messages, runs, threads
 from threadline.store.threads import Cursor
 
 Action = Literal["read", "write", "delete"]
+_YEAR_SECONDS = 365 * 86400
 
 
 @dataclass(frozen=True)
@@ -38,18 +42,35 @@ class ThreadInfo:
 Authorize = Callable[[str | None, Action, ThreadInfo], bool | Awaitable[bool]]
 
 
+class Caller(NamedTuple):
+    user: str | None
+    expires_at: float = math.inf
+
+
 class Session:
-    def __init__(self, engine: Engine, user: str | None, authorize: Authorize | None = None) -> None:
+    def __init__(self, engine: Engine, caller: Caller, authorize: Authorize | None) -> None:
         self.engine = engine
-        self.user = user
+        self.user, self.expires_at = caller
         self._authorize = authorize
 
     async def submit(self, thread_id: str, command: Command) -> Receipt:
+        self.engine.quotas.spend_command(self.user, is_stop=isinstance(command, Cancel))
         owner = await self.owner(check_id(thread_id, "thread id"), "write")
         return await self.engine.commands.submit(thread_id, command, self.user, owner=owner or "")
 
     async def start_run(self, request: StartRun) -> Receipt:
+        self.engine.quotas.spend_command(self.user)
         return await self.engine.commands.start_run(request, self.user)
+
+    async def create(self, thread_id: str, command: UpdateThread) -> None:
+        self.engine.quotas.spend_command(self.user)
+        await self.engine.commands.create(thread_id, command, self.user)
+
+    async def upload(self, data: bytes, expected_sha256: str | None = None) -> str:
+        self.engine.quotas.spend_command(self.user)
+        if len(data) > self.engine.limits.file_bytes:
+            raise self.engine.limits.refusal("file_bytes")
+        return await self.engine.files.save(data, self.user, expected_sha256)
 
     async def delete(self, thread_id: str) -> None:
         await self.engine.commands.delete(thread_id, await self.owner(thread_id, "delete"))
@@ -59,7 +80,8 @@ class Session:
 
     async def snapshot(self, thread_id: str, limit: int, wait: float = 0) -> Snapshot:
         look = functools.partial(self.engine.reads.snapshot, thread_id, await self.owner(thread_id), limit)
-        return await self.engine.following.once_created(log_name(thread_id), wait, look)
+        with self._waiting(wait):
+            return await self.engine.following.once_created(log_name(thread_id), wait, look)
 
     async def messages(self, thread_id: str, before: str | None, limit: int) -> MessagePage:
         return await self.engine.reads.messages(thread_id, await self.owner(thread_id), before, limit)
@@ -80,7 +102,8 @@ class Session:
         async def look() -> RunRecord:
             return await self.engine.reads.run(run_id, await self.owner_of_run(run_id))
 
-        return await self.engine.following.once_run_exists(run_id, wait, look)
+        with self._waiting(wait):
+            return await self.engine.following.once_run_exists(run_id, wait, look)
 
     async def runs(self, filters: dict[str, str], before: Cursor, limit: int) -> tuple[list[RunRecord], Cursor | None]:
         owner = await self.owner(filters["thread_id"]) if "thread_id" in filters else self.user
@@ -88,15 +111,42 @@ class Session:
 
     @asynccontextmanager
     async def follow_thread(self, thread_id: str, start: Start, wait: float = 0) -> AsyncIterator[Reader]:
-        async with self.engine.following.thread(thread_id, await self.owner(thread_id), start, wait) as reader:
+        async with self.holding(
+            self.engine.following.thread(thread_id, await self.owner(thread_id), start, wait)
+        ) as reader:
             yield reader
 
     @asynccontextmanager
     async def follow_run(self, run_id: str, start: Start, wait: float = 0) -> AsyncIterator[Reader]:
         if self._authorize:
             await self.run(run_id, wait)  # Whose it is cannot be asked until it exists.
-        async with self.engine.following.run(run_id, await self.owner_of_run(run_id), start, wait) as reader:
+        async with self.holding(
+            self.engine.following.run(run_id, await self.owner_of_run(run_id), start, wait)
+        ) as reader:
             yield reader
+
+    @asynccontextmanager
+    async def holding(self, opening: AbstractAsyncContextManager[Reader]) -> AsyncIterator[Reader]:
+        """A reader that counts against the caller's connections, and ends when their token does."""
+        with self.engine.quotas.connection(self.user):
+            async with opening as reader:
+                if (seconds := self.expires_at - time.time()) <= 0:
+                    raise token_expired()
+                timer = seconds < _YEAR_SECONDS and asyncio.get_running_loop().call_later(
+                    seconds, reader.end, token_expired()
+                )
+                try:
+                    yield reader
+                finally:
+                    if timer:
+                        timer.cancel()
+
+    @contextmanager
+    def _waiting(self, seconds: float) -> Iterator[None]:
+        with self.engine.quotas.connection(self.user) if seconds else nullcontext():
+            yield
+        if time.time() >= self.expires_at:
+            raise token_expired()
 
     async def run_stream(self, run_id: str, name: str, action: Action, wait: float = 0) -> tuple[str, str | None]:
         """The stream's name in the log, and its owner."""

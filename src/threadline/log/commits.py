@@ -13,6 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
+from threadline import telemetry
 from threadline.core.errors import ThreadlineError
 from threadline.log.change import Change, lock_of
 from threadline.log.readers import Readers
@@ -67,7 +68,8 @@ class Log:
     async def _commit_all(self) -> None:
         try:
             while jobs := self._take_jobs():
-                await self._commit_or_isolate(jobs)
+                with telemetry.COMMIT.time():
+                    await self._commit_or_isolate(jobs)
                 await asyncio.sleep(0)  # Writers that this commit has just freed can join the next.
         finally:
             self._committer = None

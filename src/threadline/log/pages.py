@@ -10,6 +10,7 @@ import zlib
 
 from msgspec import Struct
 
+from threadline import telemetry
 from threadline.core.errors import ThreadlineError
 from threadline.store import Transaction, streams
 from threadline.store.base import Corrupt
@@ -133,6 +134,7 @@ def _expired(earliest: Offset) -> ThreadlineError:
 
 
 def _damaged(position: int, resume: Offset) -> ThreadlineError:
+    telemetry.DAMAGE.inc()
     return ThreadlineError(
         "stream_damaged",
         f"Events {position + 1} to {resume.position} are missing or damaged in storage. "

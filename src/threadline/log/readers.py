@@ -85,6 +85,7 @@ class Reader:
         self._inbox_bytes = 0
         self._closed = False
         self._behind = True
+        self._ending: ThreadlineError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._woken = False
 
@@ -104,6 +105,8 @@ class Reader:
 
     async def read(self) -> Page:
         """Whatever follows the cursor now, which may be nothing."""
+        if self._ending:
+            raise self._ending
         self._woken = False
         page = self._take_inbox() or await self._read_store()
         self.offset, self.has_read = page.stop, True
@@ -127,6 +130,10 @@ class Reader:
             await self.wait()
         finally:
             timer.cancel()
+
+    def end(self, why: ThreadlineError) -> None:
+        self._ending = why
+        self.wake()
 
     def wake(self) -> None:
         self._woken = True

@@ -46,7 +46,7 @@ class _Resume(Struct, rename="camel"):
     payload: Any = None
 
 
-class _Post(Struct, rename="camel"):
+class RunInput(Struct, rename="camel"):
     thread_id: str
     run_id: str
     messages: list[_Message]
@@ -55,7 +55,7 @@ class _Post(Struct, rename="camel"):
 
 async def accept(session: Session, agent: str, body: Any, url_of: Callable[[Part], str]) -> tuple[str, "Projection"]:
     """Carries out a POST. Returns the run to stream, and how. `runId` is new each time, so it identifies nothing."""
-    post = turns.convert(body, _Post)
+    post = turns.convert(body, RunInput)
     thread_id = check_id(post.thread_id, "thread id")
     last = next((message for message in reversed(post.messages) if message.role == "user"), None)
     if last is None and not post.resume:
@@ -167,7 +167,7 @@ class Projection:
         return finished | {"outcome": {"type": "success", "pendingToolCallIds": [r.part_id for r in requests]}}
 
 
-async def _answer_requests(session: Session, post: _Post) -> tuple[str | None, int]:
+async def _answer_requests(session: Session, post: RunInput) -> tuple[str | None, int]:
     """Returns the run that was answered, if any was, and the seq from which the client has not seen it."""
     if not (post.resume or any(message.role == "tool" for message in post.messages)):
         return None, 0

@@ -49,7 +49,7 @@ class _UiMessage(Struct):
     parts: list[_UiPart]
 
 
-class _Post(Struct):
+class ChatPost(Struct):
     id: str
     messages: list[Any] = []
     message: Any = None  # Apps that keep their history on the server often send only the last.
@@ -58,7 +58,7 @@ class _Post(Struct):
 
 async def accept(session: Session, agent: str, body: Any) -> tuple[str, "Projection"]:
     """Carries out a POST. Returns the run to stream, and how."""
-    post = turns.convert(body, _Post)
+    post = turns.convert(body, ChatPost)
     if not (post.message or post.messages):
         raise ThreadlineError("empty_message", "`messages` is empty.")
     thread_id, last = check_id(post.id, "chat id"), turns.convert(post.message or post.messages[-1], _UiMessage)
@@ -67,7 +67,7 @@ async def accept(session: Session, agent: str, body: Any) -> tuple[str, "Project
     if last.role != "user":
         raise ThreadlineError("invalid_command", "The last message must be the user's, or answer the assistant's.")
     parts = [await _stored_part(session, part) for part in last.parts]
-    extra = {name: value for name, value in body.items() if name not in (*_Post.__struct_fields__, "messageId")}
+    extra = {name: value for name, value in body.items() if name not in (*ChatPost.__struct_fields__, "messageId")}
     order = {"agent": agent, "context": extra or None}
     turn = await turns.take_turn(session, thread_id, last.id, parts, order, again=post.trigger == "regenerate-message")
     return turn.run_id, Projection()

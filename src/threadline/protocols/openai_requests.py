@@ -21,7 +21,7 @@ _HARMLESS = (
 _DEFAULTS = {"store": True, "tool_choice": "auto", "truncation": "disabled", "text": {"format": {"type": "text"}}}
 
 
-class _Content(Struct):
+class _InputContent(Struct):
     type: Literal["input_text", "input_image", "input_file"]
     text: str = ""
     image_url: str | None = None
@@ -30,7 +30,7 @@ class _Content(Struct):
 
 
 class _Input(Struct):
-    content: str | list[_Content]
+    content: str | list[_InputContent]
 
 
 class _Conversation(Struct):
@@ -47,7 +47,7 @@ class Create(Struct):
     metadata: dict[str, str] | None = None
 
 
-class _NewConversation(Struct):
+class NewConversation(Struct):
     metadata: dict[str, str] | None = None
 
 
@@ -90,12 +90,10 @@ async def create_response(session: Session, create: Create, key: str | None) -> 
 
 
 async def create_conversation(session: Session, body: Any, key: str | None) -> str:
-    asked = turns.convert(body, _NewConversation)
-    _refuse_the_unsupported(body, _NewConversation)
+    asked = turns.convert(body, NewConversation)
+    _refuse_the_unsupported(body, NewConversation)
     thread_id = f"conv_{turns.digest(session.user, 'conversation', key) if key else uuid.uuid4().hex}"
-    await session.engine.commands.create(
-        thread_id, UpdateThread(id="create", metadata=asked.metadata or {}), session.user
-    )
+    await session.create(thread_id, UpdateThread(id="create", metadata=asked.metadata or {}))
     return thread_id
 
 
@@ -114,7 +112,7 @@ async def _parts(session: Session, given: str | list[dict[str, Any]]) -> list[Pa
         raise _unsupported("input", "It may hold only the user's messages. For history, use `conversation`.")
     parts: list[Part] = []
     for item in turns.convert(items, list[_Input]):
-        for content in [_Content("input_text", item.content)] if isinstance(item.content, str) else item.content:
+        for content in [_InputContent("input_text", item.content)] if isinstance(item.content, str) else item.content:
             if content.type == "input_text":
                 parts.append({"type": "text", "text": content.text})
             else:

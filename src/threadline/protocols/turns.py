@@ -10,7 +10,6 @@ import msgspec
 
 from threadline.core.commands import Receipt, parse_command
 from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_BODY_BYTES
 from threadline.core.messages import Message, Part
 from threadline.core.view import Snapshot
 from threadline.engine.session import Session
@@ -36,8 +35,8 @@ def digest(*values: Any) -> str:
 
 
 async def submit(session: Session, thread_id: str, **fields: Any) -> Receipt:
-    if len(msgspec.json.encode(fields)) > MAX_BODY_BYTES:
-        raise ThreadlineError("too_large", f"A message is limited to {MAX_BODY_BYTES:,} bytes, attachments apart.")
+    if len(msgspec.json.encode(fields)) > session.engine.limits.body_bytes:
+        raise session.engine.limits.refusal("body_bytes")
     return await session.submit(thread_id, parse_command(fields))
 
 
@@ -111,7 +110,7 @@ async def file_part(session: Session, url: str, media_type: str | None = None, n
             data = base64.b64decode(url[head.end() :], validate=True)
         except (binascii.Error, ValueError):
             raise ThreadlineError("invalid_command", "An attachment's data is not valid base64.") from None
-        sha256, media_type = await session.engine.files.save(data, session.user), media_type or head[1]
+        sha256, media_type = await session.upload(data), media_type or head[1]
     else:
         raise ThreadlineError("invalid_command", "An attachment must be a base64 data: URL, or one under /v1/files.")
     part = {"type": "file", "sha256": sha256, "media_type": media_type or "application/octet-stream"}

@@ -3,14 +3,16 @@
 import asyncio
 import contextvars
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from typing import Any
 
+from threadline import telemetry
 from threadline.core.decision import Decision
 from threadline.core.errors import RunFailed
-from threadline.core.events import RunError
-from threadline.core.limits import as_text, through_json
+from threadline.core.events import PartDelta, RunError
+from threadline.core.limits import as_text
 from threadline.core.schedule import UNWIND_GRACE_SECONDS, Schedule
 from threadline.engine import Engine
 from threadline.engine.attempts import Action, Claim
@@ -42,7 +44,7 @@ class Attempt:
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._buffer = Buffer(self._wake.set)
-        self._journal = Journal(claim, self._buffer, self._wake.set, self._fail)
+        self._journal = Journal(claim, self._buffer, engine.limits, self._wake.set, self._fail)
         self._run = Run(claim, self._journal, engine, agents.name_of, self._checkpoint)
         self._steps, self._waits = self._run._steps, self._run._waits
         self._began_at = self._loop.time() - claim.elapsed_seconds
@@ -50,16 +52,20 @@ class Attempt:
         self._waiting_since: float | None = None
         self._has_news = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._awaits_first_text = claim.run.record.attempt == 1
         self._revoked = False
+        _measure_start(claim)
         self._owes_notice = True
         self._task = self._loop.create_task(self._call_agent(), name=self._run.id, context=contextvars.Context())
         self._task.add_done_callback(self._cancel_strays)
         self._journal.branches.adopt(self._task, self._journal.branches.root)
 
     async def execute(self) -> None:
+        telemetry.set_subject(self._run.thread_id, self._run.id)
         try:
             self._check_deadlines()
-            await self._commit_until_revoked()
+            with telemetry.ACTIVE_RUNS.labels(self._agent.name).track_inprogress():
+                await self._commit_until_revoked()
         finally:
             self.revoke()
         if not self._task.done():
@@ -110,6 +116,9 @@ class Attempt:
         batch = self._buffer.take()
         held = await persistently(lambda: self._engine.attempts.write(self._run.thread_id, self.token, batch))
         self._active_at = self._loop.time()
+        if self._awaits_first_text and any(type(item) is PartDelta for item in batch.items):
+            self._awaits_first_text = False
+            telemetry.FIRST_TOKEN.labels(self._agent.name).observe(self._active_at - self._began_at)
         if held:
             self._buffer.confirm(batch)
         return held
@@ -145,12 +154,15 @@ class Attempt:
 
     async def _call_agent(self) -> None:
         current_scope.set(self._journal.branches.root)
+        telemetry.set_subject(self._run.thread_id, self._run.id)
         result, error = None, None
         try:
-            result = through_json(await self._result(), "An agent's return value")
+            with telemetry.span(f"run {self._agent.name}", agent=self._agent.name, attempt=self._run.attempt):
+                result = self._journal.as_json(await self._result(), "An agent's return value")
             self._journal.check_complete()
         except RunFailed as failure:
-            _logger.warning("Run %s failed: %s", self._run.id, failure, exc_info=failure.__cause__)
+            # Its message is for the user, and may quote theirs.
+            _logger.warning("Run %s failed with %s.", self._run.id, failure.code, exc_info=failure.__cause__)
             error = RunError(as_text(str(failure.code)), as_text(str(failure.message)))
         except KeyboardInterrupt:
             raise
@@ -216,3 +228,11 @@ class Attempt:
             self._timers[name].cancel()
         if not self._revoked:
             self._timers[name] = self._loop.call_later(seconds, callback)
+
+
+def _measure_start(claim: Claim) -> None:
+    run = claim.run.record
+    if claim.resume_reason is None and run.created_at:
+        telemetry.QUEUE_WAIT.labels(run.agent).observe(max(0, time.time() - run.created_at.timestamp()))
+    elif claim.resume_reason != "answered":
+        telemetry.TAKEOVERS.labels(claim.resume_reason).inc()

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from threadline.core import events as e
+from threadline.core.limits import Limits, through_json
 from threadline.core.messages import Part
 from threadline.core.steps import Step
 from threadline.engine.attempts import Claim
@@ -30,10 +31,17 @@ _ORDER_ADVICE = " If tasks can start in another order, as they do in asyncio.as_
 
 class Journal:
     def __init__(
-        self, claim: Claim, buffer: Buffer, on_change: Callable[[], None], fail: Callable[[e.RunError], None]
+        self,
+        claim: Claim,
+        buffer: Buffer,
+        limits: Limits,
+        on_change: Callable[[], None],
+        fail: Callable[[e.RunError], None],
     ) -> None:
         self.run_id = claim.run.id
         self.buffer = buffer
+        self.limits = limits
+        self._room_bytes = limits.output_bytes - sum(len(part.get("text", "")) for part in claim.parts)
         self.branches = Branches(_expected_output(claim), on_change, self.end_part)
         self.kept_steering = {place: ids for step in claim.steps for place, ids in step.steering.items()}
         self._fail = fail
@@ -46,6 +54,16 @@ class Journal:
 
     def new_id(self, prefix: str) -> str:
         return f"{prefix}{self._id_prefix}_{next(self._numbers)}"
+
+    def as_json(self, value: Any, what: str) -> Any:
+        return through_json(value, what, self.limits)
+
+    def spend(self, size: int) -> None:
+        """Fails the run before it writes past its limit."""
+        self._room_bytes -= size
+        if self._room_bytes < 0:
+            self._fail(e.RunError("output_limit", f"The run wrote too much: {self.limits.describe('output_bytes')}."))
+            raise asyncio.CancelledError
 
     def visit(self, scope: Scope, label: str, key: str | None, arguments: Any = None) -> Step:
         """The record of the step that the agent has arrived at, or a blank one if it is new."""
@@ -80,6 +98,7 @@ class Journal:
                 step.preceding = step.preceding | {outer.path: [*step.preceding.get(outer.path, ()), *closed]}
                 del outer.parts[: len(closed)]
             step.steering, outer.steering = step.steering | outer.steering, {}
+        self.spend(len(msgspec.json.encode(step)))
         self.buffer.add(replace(step))
 
     def is_new(self, effect: bytes) -> bool:

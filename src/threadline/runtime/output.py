@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from threadline.core import events as e
-from threadline.core.limits import MIB, as_text, through_json
+from threadline.core.limits import as_text
 from threadline.runtime.branches import Scope
 from threadline.runtime.journal import Journal
 
@@ -17,14 +17,15 @@ class Output:
         self._journal = journal
         self._buffer = journal.buffer
         self._run_id = journal.run_id
+        self._short_length = journal.limits.event_bytes // 8  # No text this short is too long as JSON.
 
     def add_text(self, kind: str, text: str) -> None:
         if type(text) is not str or not text.isascii():
             if not isinstance(text, str):
                 raise TypeError(f"An answer's text must be a string, not {type(text).__name__}. Use run.emit for data.")
             text = as_text(text)
-        if len(text) > MIB:
-            through_json(text, "The text of one write")
+        if len(text) > self._short_length:
+            self._journal.as_json(text, "The text of one write")
         scope = self._journal.branches.current()
         if scope.expected:
             text = self._match_text(scope, kind, text)
@@ -33,12 +34,13 @@ class Output:
         if scope.open_kind != kind:
             scope.open_part_id = self._start_part(scope, kind)
             scope.open_kind = kind
+        self._journal.spend(len(text) if text.isascii() else len(text.encode()))
         self._buffer.add_delta(e.PartDelta(run_id=self._run_id, part_id=scope.open_part_id, delta=text))
 
     def add_data(self, name: str, data: Any) -> None:
         if not isinstance(name, str):
             raise TypeError(f"A data part's name must be a string, not {type(name).__name__}.")
-        name, data = through_json([name, data], "A data part")
+        name, data = self._journal.as_json([name, data], "A data part")
         scope = self._journal.branches.current()
         if not scope.expected:
             part_id = self._start_part(scope, "data", name=name, data=data)
@@ -55,6 +57,7 @@ class Output:
         part_id = self._journal.new_id("p")
         scope.parts.append(part_id)
         size = len(msgspec.json.encode(fields)) if fields else 0
+        self._journal.spend(size)
         self._buffer.add(e.PartStarted(run_id=self._run_id, part_id=part_id, kind=kind, **fields), size)
         return part_id
 

@@ -10,7 +10,6 @@ from typing import Any
 from threadline.core import events as e
 from threadline.core.commands import StartRun
 from threadline.core.errors import ChildRunFailed
-from threadline.core.limits import through_json
 from threadline.core.messages import Message, Part
 from threadline.engine import Engine
 from threadline.engine.attempts import Claim
@@ -96,7 +95,7 @@ class Run:
             raise TypeError(f"Usage is counted in integers, not {counts!r}.")
         await self._buffer.room()
         if self._journal.is_new(repr(counts).encode()):
-            self._buffer.add(e.RunUsage(run_id=self.id, usage=through_json(counts, "Usage")))
+            self._buffer.add(e.RunUsage(run_id=self.id, usage=self._journal.as_json(counts, "Usage")))
 
     async def steering(self) -> list[Message]:
         """The messages sent with `if_busy="steer"` since the last call. Any left unread become the next run."""
@@ -135,17 +134,19 @@ class Run:
         """Calls a tool where the user can see it. Raises `ToolDenied`, `ToolOutcomeUnknown`, or what the tool does."""
         if not isinstance(tool, Tool):
             raise TypeError(f"run.call takes a function declared with @tool, not {tool!r}.")
-        return await self._steps.call(tool, _as_arguments(arguments), key)
+        return await self._steps.call(tool, _as_arguments(self._journal, arguments), key)
 
     async def call_client(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
         """Waits for a client to run a tool. Raises `ToolFailed`, or `ToolOutcomeUnknown` if its claim lapses."""
         if not isinstance(name, str):
             raise TypeError(f"A client tool's name must be a string, not {type(name).__name__}.")
-        return await self._steps.call_client(through_json(name, "A tool's name"), _as_arguments(arguments))
+        return await self._steps.call_client(
+            self._journal.as_json(name, "A tool's name"), _as_arguments(self._journal, arguments)
+        )
 
     async def ask(self, question: Any) -> Any:
         """Waits for a person's answer to `question`. Both may be any JSON."""
-        question = through_json(question, "A question")
+        question = self._journal.as_json(question, "A question")
         scope = self._journal.branches.current()
         step = self._journal.visit(scope, "question", None, question)
         if await self._waits.is_to_open(step):
@@ -169,7 +170,9 @@ class Run:
         complete. The child is cancelled with its parent. With `background` it is let go, and its run's id is returned.
         """
         name = self._name_of_agent(agent)
-        request = StartRun(id=f"run_{uuid.uuid4().hex}", agent=name, input=through_json(input, "A child's input"))
+        request = StartRun(
+            id=f"run_{uuid.uuid4().hex}", agent=name, input=self._journal.as_json(input, "A child's input")
+        )
         request.context = self.context
         request.as_send("check")  # Refuses an empty text here, where the agent can be told.
         scope = self._journal.branches.current()
@@ -194,8 +197,8 @@ class Run:
         return closing.value
 
 
-def _as_arguments(arguments: dict[str, Any] | None) -> dict[str, Any]:
-    copy = {} if arguments is None else through_json(arguments, "A tool's arguments")
+def _as_arguments(journal: Journal, arguments: dict[str, Any] | None) -> dict[str, Any]:
+    copy = {} if arguments is None else journal.as_json(arguments, "A tool's arguments")
     if not isinstance(copy, dict):
         raise TypeError(f"A tool's arguments must be a dict of names and values, not {type(arguments).__name__}.")
     return copy

@@ -12,10 +12,10 @@ from concurrent.futures import Future
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Literal
 
+from threadline import telemetry
 from threadline.core import events as e
 from threadline.core.decision import NO_RESULT, tool_ended
 from threadline.core.errors import ToolDenied, ToolFailed, ToolOutcomeUnknown
-from threadline.core.limits import through_json
 from threadline.core.steps import Step
 from threadline.runtime import exceptions
 from threadline.runtime.branches import Scope, current_scope
@@ -61,7 +61,7 @@ class Steps:
     ) -> Any:
         scope = self._journal.branches.current()
         if scope.is_step:  # It is part of the step around it, which is recorded whole.
-            return through_json(
+            return self._journal.as_json(
                 await _with_retries(lambda: self._invoke(function), name, retries, timeout_seconds), name
             )
         # Tasks that start in another order would take each other's results. Their arguments show that.
@@ -84,7 +84,7 @@ class Steps:
             await self._journal.await_the_same_give_up(step)
         if step.done:
             return _replay(step)
-        if tool.approval and not step.acting:
+        if (tool.approval or step.request_id) and not step.acting:  # Once a person is asked, their answer binds.
             closing = await self._ask_about_call(scope, step, "approval", tool.name, arguments)
             if not closing.approved:
                 raise ToolDenied(f"The call of {tool.name} was denied.", code="tool_denied")
@@ -99,7 +99,8 @@ class Steps:
                 )
                 with self._journal.noting_a_give_up(scope, step):
                     await self._buffer.committed()  # The intent is on disk before the tool can act.
-                    return await self._execute(scope, step, tool.name, functools.partial(tool.function, **arguments))
+                    bound = functools.partial(tool.function, **arguments)
+                    return await self._execute(scope, step, tool.name, bound, show=tool._show)
         except asyncio.CancelledError:
             if step.acting and not step.done:  # The agent gave up on the call, by a timeout of its own perhaps.
                 self._end_unfinished(scope, step, "outcome_unknown")
@@ -160,6 +161,7 @@ class Steps:
         function: Callable[[], Any],
         retries: int = 0,
         timeout_seconds: float | None = None,
+        show: Callable[[Any], Any] = lambda result: result,
     ) -> Any:
         """Runs the function, and commits its outcome together with the last of its output."""
         tries: list[Scope] = []
@@ -171,7 +173,8 @@ class Steps:
             inner.idempotency_key = hashlib.sha256(f"{self._run_id}/{step.id}".encode()).hexdigest()[:32]
             outer = current_scope.set(inner)
             try:
-                return await self._invoke(function)
+                with telemetry.span(step.label, step_id=step.id):
+                    return await self._invoke(function)
             finally:
                 current_scope.reset(outer)
                 self._journal.end_part(inner)
@@ -180,30 +183,29 @@ class Steps:
         failure = None
         try:
             result = await _with_retries(one_try, name, retries, timeout_seconds)
-            step.result = through_json(result, f"{name} ran to its end, but cannot be recorded. Its result")
+            step.result = self._journal.as_json(result, f"{name} ran to its end, but cannot be recorded. Its result")
         except asyncio.CancelledError:
             self._withdraw(tries[-1])
             raise
         except Exception as exception:
             failure, step.exception = exception, exceptions.record(exception)
         await self._checkpoint("during", name)
-        self._finish(scope, step, name, tries[-1])
+        self._finish(scope, step, name, tries[-1], show)
         await self._buffer.committed()
         await self._checkpoint("after", name)
         if failure:
             raise failure
         return step.result
 
-    def _finish(self, scope: Scope, step: Step, name: str, inner: Scope) -> None:
+    def _finish(self, scope: Scope, step: Step, name: str, inner: Scope, show: Callable[[Any], Any]) -> None:
         status: Literal["completed", "failed"] = "failed" if step.exception else "completed"
         step.done = True
         step.enclosed, step.steering = step.enclosed + inner.parts, step.steering | inner.steering
         self._journal.record(scope, step)
         if step.part_id:
             # The model, like the user, has to be told why a call failed.
-            told = (
-                f"{step.exception.classes[0].split(':')[1]}: {step.exception.text}" if step.exception else step.result
-            )
+            failure = step.exception
+            told = f"{failure.classes[0].split(':')[1]}: {failure.text}" if failure else show(step.result)
             self._buffer.add(tool_ended(self._run_id, step.part_id, status, told))
         self._buffer.add(e.StepFinished(run_id=self._run_id, step_id=step.id, name=name, status=status))
 

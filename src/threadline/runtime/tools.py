@@ -21,6 +21,10 @@ class Tool(Generic[_P, _R]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self.function(*args, **kwargs)
 
+    def _show(self, result: Any) -> Any:
+        """What the tool part holds of the recorded result."""
+        return result
+
 
 @overload
 def tool(function: Callable[_P, _R], /, *, approval: bool = False, repeatable: bool = False) -> Tool[_P, _R]: ...

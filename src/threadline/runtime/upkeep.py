@@ -1,4 +1,5 @@
-"""What any worker does for all runs: taking them from dead workers, ending sleeps and claims, relaying signals.
+"""What any worker does for all runs: taking them from dead workers, ending sleeps and claims, relaying signals
+and calling hooks.
 
 There is no leader. Each of these is checked again under the thread's lock, so it is harmless for several to try.
 """
@@ -7,14 +8,15 @@ import asyncio
 import functools
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from threadline.engine import Engine
 from threadline.engine.change import ThreadChange
 from threadline.runtime.agent import Agents
+from threadline.runtime.hooks import Hook, deliver
 from threadline.runtime.retries import persistently
 from threadline.runtime.tasks import Tasks
-from threadline.store import Transaction, schedules, signals
+from threadline.store import Transaction, notices, schedules, signals
 from threadline.store.signals import Pending
 
 _logger = logging.getLogger("threadline")
@@ -25,9 +27,12 @@ _MISSING_AGENT_LOOK_SECONDS = 5.0
 
 
 class Upkeep:
-    def __init__(self, engine: Engine, agents: Agents, worker_id: str, lease_seconds: float, tasks: Tasks) -> None:
+    def __init__(
+        self, engine: Engine, agents: Agents, hooks: Sequence[Hook], worker_id: str, lease_seconds: float, tasks: Tasks
+    ) -> None:
         self._engine = engine
         self._agents = agents
+        self._hooks = hooks
         self._worker_id = worker_id
         self._lease_seconds = lease_seconds
         self._tasks = tasks
@@ -59,6 +64,15 @@ class Upkeep:
         for signal in committed.decision.signals:
             self._relay(Pending(committed.thread.id, committed.row.owner, signal))
 
+    async def notify(self, transaction: Transaction, on_delivered: Callable[[], None]) -> None:
+        async def call_hooks(thread_id: str, seq: int) -> None:
+            await deliver(self._engine.log, self._hooks, thread_id, seq)
+            on_delivered()
+
+        for thread_id, seq in await notices.list_due(transaction, _BATCH) if self._hooks else ():
+            if len(self._under_way) < 2 * _BATCH:
+                self._once(f"notice/{thread_id}/{seq}", functools.partial(call_hooks, thread_id, seq))
+
     async def close_lapsed(self, transaction: Transaction, on_closed: Callable[[], None]) -> float:
         """Returns the seconds until the next lapse."""
 
@@ -82,7 +96,7 @@ class Upkeep:
                 _logger.warning("Runs need the agent %s, which this process does not have. They %s.", needs, fate)
             if not is_shared and now - self._missing_since[needs] >= MISSING_AGENT_SECONDS:
                 self._missing_look_at = 0.0
-                for thread_id, _ in await schedules.list_due(transaction, needs, _BATCH):
+                for thread_id, *_ in await schedules.list_due(transaction, needs, _BATCH):
                     self._once(
                         f"missing/{thread_id}", functools.partial(self._engine.attempts.give_up, thread_id, needs)
                     )

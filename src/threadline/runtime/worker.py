@@ -10,6 +10,7 @@ import logging
 import math
 import secrets
 from collections import Counter
+from collections.abc import Sequence
 
 from threadline.core.errors import ThreadlineError
 from threadline.engine import Engine
@@ -17,6 +18,8 @@ from threadline.engine.change import LAPSES, ThreadChange, wanted
 from threadline.engine.state import log_name
 from threadline.runtime.agent import Agent, Agents
 from threadline.runtime.attempt import Attempt, CrashPlan
+from threadline.runtime.fairness import Rota
+from threadline.runtime.hooks import Hook
 from threadline.runtime.retries import persistently
 from threadline.runtime.tasks import Tasks
 from threadline.runtime.upkeep import Upkeep
@@ -27,10 +30,13 @@ _CLAIMS_PER_LOOK = 256
 _LAST_COMMITS_SECONDS = 3.0
 _FAILED_CLAIM_SECONDS = 30.0
 _HELD = "!held"  # The look that finds which of this worker's runs another process has stopped or answered.
+_NOTICES = "!notices"
 
 
 class Worker:
-    def __init__(self, engine: Engine, agents: Agents, worker_id: str, lease_seconds: float) -> None:
+    def __init__(
+        self, engine: Engine, agents: Agents, hooks: Sequence[Hook], worker_id: str, lease_seconds: float
+    ) -> None:
         self.crash_plan: CrashPlan | None = None
         self._id = worker_id
         self._engine = engine
@@ -38,14 +44,15 @@ class Worker:
         self._agents = agents
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
-        self._look_at = dict.fromkeys([_HELD, LAPSES, *agents.by_need], 0.0)  # In the event loop's time.
+        self._look_at = dict.fromkeys([_HELD, _NOTICES, LAPSES, *agents.by_need], 0.0)  # In the event loop's time.
         self._executing: Counter[str] = Counter()  # By the agent's name, claims in flight included.
         self._claiming: set[str] = set()
         self._claim_failed_at: dict[str, float] = {}
+        self._rotas = {needs: Rota() for needs in agents.by_need}
         self._tokens: set[str] = set()
         self._attempts: dict[str, Attempt] = {}  # By the name of the thread's log.
         self._tasks = Tasks()
-        self._upkeep = Upkeep(engine, agents, worker_id, lease_seconds, self._tasks)
+        self._upkeep = Upkeep(engine, agents, hooks, worker_id, lease_seconds, self._tasks)
         self._drain_at: float | None = None
         engine.commits.listeners.append(self._on_commit)
         self._store.on_hints(self._on_hints)
@@ -73,6 +80,8 @@ class Worker:
             else:
                 attempt.revoke()
         self._look_soon(*wanted(row))
+        if committed.has_notices:
+            self._look_soon(_NOTICES)
         self._upkeep.relay_from(committed)
 
     def _on_hints(self, keys: list[str]) -> None:
@@ -116,6 +125,8 @@ class Worker:
             for key in keys:
                 if key == LAPSES:
                     self._look_again(key, await self._upkeep.close_lapsed(transaction, lambda: self._look_soon(LAPSES)))
+                elif key == _NOTICES:
+                    await self._upkeep.notify(transaction, lambda: self._look_soon(_NOTICES))
                 elif key != _HELD:
                     self._look_again(key, await self._claim_due(transaction, key))
 
@@ -140,17 +151,19 @@ class Worker:
             return math.inf
         cutoff = self._loop.time() - _FAILED_CLAIM_SECONDS
         self._claim_failed_at = {thread_id: at for thread_id, at in self._claim_failed_at.items() if at > cutoff}
-        due = await schedules.list_due(transaction, needs, free + len(self._claiming) + len(self._claim_failed_at))
-        for thread_id, due_at in due:
-            if (seconds := due_at - await transaction.now()) > 0:
-                return seconds
-            if thread_id not in self._claiming and thread_id not in self._claim_failed_at:
-                self._claiming.add(thread_id)
-                self._executing[agent.name] += 1
-                self._tasks.spawn(self._execute(thread_id, needs, agent))
-                if (free := free - 1) == 0:
-                    return 0
-        return math.inf
+        passed_over = self._claiming | self._claim_failed_at.keys()
+        # Where runs wait for a place, the look goes past all that one user can have waiting.
+        sight = self._engine.limits.active_runs_per_user if agent.concurrency else 0
+        found = await schedules.list_due(transaction, needs, free + len(passed_over) + sight)
+        now = await transaction.now() if found else 0
+        due = [
+            (thread_id, owner) for thread_id, due_at, owner in found if due_at <= now and thread_id not in passed_over
+        ]
+        for thread_id in self._rotas[needs].choose(due, free):
+            self._claiming.add(thread_id)
+            self._executing[agent.name] += 1
+            self._tasks.spawn(self._execute(thread_id, needs, agent))
+        return 0 if len(due) >= free else next((due_at - now for _, due_at, _ in found if due_at > now), math.inf)
 
     async def _execute(self, thread_id: str, needs: str, agent: Agent) -> None:
         attempt, token, name = None, secrets.token_hex(16), log_name(thread_id)

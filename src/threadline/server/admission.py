@@ -3,27 +3,36 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MIB
+from threadline.core.limits import Limits
 
-MAX_WAITING_WRITES = 4096
-MAX_WAITING_BYTES = 64 * MIB
 _SMALL_BYTES = 4096  # A stop gets through while large uploads use up the rest.
+_USERS_TO_FILL = 4
 
 
 class Admission:
     """Refuses a write before its body is read, so a crowd of writers cannot fill the memory."""
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._bytes = 0
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._used: dict[str | None, tuple[int, int]] = {}  # Writes and bytes, by user. Under None, those of all.
 
     @contextmanager
-    def admit(self, size: int) -> Iterator[None]:
-        if self._count >= MAX_WAITING_WRITES or (size > _SMALL_BYTES and self._bytes + size > MAX_WAITING_BYTES):
-            raise ThreadlineError("overloaded", "Writes are arriving faster than the disk takes them. Send this again.")
-        self._count, self._bytes = self._count + 1, self._bytes + size
+    def admit(self, user: str | None, size: int) -> Iterator[None]:
+        keys = {None, user}
+        for key in keys:
+            (count, used), share = self._used.get(key, (0, 0)), 1 if key is None else _USERS_TO_FILL
+            if count * share >= self._limits.waiting_writes:
+                raise self._limits.refusal("waiting_writes", "overloaded")
+            if used and size > _SMALL_BYTES and (used + size) * share > self._limits.waiting_bytes:
+                raise self._limits.refusal("waiting_bytes", "overloaded")
+        self._add(keys, 1, size)
         try:
             yield
         finally:
-            self._count, self._bytes = self._count - 1, self._bytes - size
+            self._add(keys, -1, -size)
+
+    def _add(self, keys: set[str | None], count: int, size: int) -> None:
+        for key in keys:
+            old_count, old_size = self._used.pop(key, (0, 0))
+            if old_count + count:
+                self._used[key] = old_count + count, old_size + size

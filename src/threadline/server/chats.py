@@ -5,7 +5,6 @@ from collections.abc import Callable
 from starlette.requests import Request
 from starlette.responses import Response
 
-from threadline.core.limits import MAX_FILE_BYTES
 from threadline.core.messages import Part
 from threadline.engine.session import Session
 from threadline.protocols import ag_ui, ai_sdk, turns
@@ -16,7 +15,7 @@ from threadline.server.responses import json_response
 
 async def ai_sdk_post(request: Request, session: Session) -> Response:
     cancels_on_disconnect(request)  # A bad value is refused before anything is stored.
-    body = await requests.json_body(request, MAX_FILE_BYTES)  # It holds the whole history, attachments included.
+    body = await requests.json_body(request, "file_bytes")  # It holds the whole history, attachments included.
     run_id, projection = await ai_sdk.accept(session, request.path_params["agent"], body)
     return ProjectedResponse(request, session, run_id, projection.stream, x_vercel_ai_ui_message_stream="v1")
 
@@ -36,7 +35,7 @@ async def ai_sdk_history(request: Request, session: Session) -> Response:
 
 async def ag_ui_post(request: Request, session: Session) -> Response:
     cancels_on_disconnect(request)
-    body = await requests.json_body(request, MAX_FILE_BYTES)
+    body = await requests.json_body(request, "file_bytes")
     run_id, projection = await ag_ui.accept(session, request.path_params["agent"], body, _file_urls(request))
     return ProjectedResponse(request, session, run_id, projection.stream)
 

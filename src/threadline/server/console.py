@@ -39,7 +39,9 @@ _HEADERS = {
 
 def static_routes() -> list[BaseRoute]:
     """They hold nothing private, and the page must load before anyone can sign in."""
-    folders = [Mount(f"/console/{name}", _Files(directory=_ROOT / name, check_dir=False)) for name in ("console", "src")]
+    folders = [
+        Mount(f"/console/{name}", _Files(directory=_ROOT / name, check_dir=False)) for name in ("console", "src")
+    ]
     return [Route("/", _page), *folders]
 
 

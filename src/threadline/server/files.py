@@ -2,11 +2,11 @@
 
 import re
 
+from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
 from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_FILE_BYTES
 from threadline.engine.session import Session
 from threadline.server import requests
 from threadline.server.responses import PRIVATE, json_response
@@ -20,10 +20,15 @@ _IMAGES = {
 }
 
 
+class Upload(Struct):
+    sha256: str
+    size: int
+
+
 async def upload(request: Request, session: Session) -> Response:
     expected = _sha256(request)
-    data = await requests.body(request, MAX_FILE_BYTES)
-    return json_response({"sha256": await session.engine.files.save(data, session.user, expected), "size": len(data)})
+    data = await requests.body(request, "file_bytes")
+    return json_response(Upload(await session.upload(data, expected), len(data)))
 
 
 async def download(request: Request, session: Session) -> Response:

@@ -8,7 +8,6 @@ from starlette.types import Receive, Scope, Send
 
 from threadline.core.commands import Cancel
 from threadline.core.errors import message_not_found
-from threadline.core.limits import MAX_FILE_BYTES
 from threadline.core.thread import RunRecord
 from threadline.engine.session import Session
 from threadline.protocols import openai_events, openai_requests, turns
@@ -20,7 +19,7 @@ from threadline.store.streams import START
 
 
 async def create_response(request: Request, session: Session) -> Response:
-    create = openai_requests.parse_create(await requests.json_body(request, MAX_FILE_BYTES))
+    create = openai_requests.parse_create(await requests.json_body(request, "file_bytes"))
     receipt = await openai_requests.create_response(session, create, request.headers.get("idempotency-key"))
     assert receipt.run_id
     run = await session.run(receipt.run_id)
@@ -99,7 +98,7 @@ class _Whole(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         session, run = self._session, self._run
         async with requests.while_connected(self._request), session.follow_run(run.id, START) as reader:
-            feed = Feed(session, run.thread_id, reader, self._request.app.state.long_poll_seconds)
+            feed = Feed(session, run.thread_id, reader, self._request.app.state.settings.long_poll_seconds)
             await feed.past()
             if self._to_the_end:
                 async for _ in feed.live(until_asked=False):

@@ -49,7 +49,7 @@ class ProjectedResponse(Response):
         run = await self._session.run(self._run_id)
         try:
             async with requests.while_connected(self._request), self._session.follow_run(run.id, START) as reader:
-                feed = Feed(self._session, run.thread_id, reader, self._request.app.state.long_poll_seconds)
+                feed = Feed(self._session, run.thread_id, reader, self._request.app.state.settings.long_poll_seconds)
                 async with aclosing(self._project(feed)) as batches:
                     await self._send(await anext(batches), batches, send)
         except ClientDisconnect:

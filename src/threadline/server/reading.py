@@ -20,7 +20,7 @@ from threadline.engine.streams import StreamReader
 from threadline.log.pages import Page, parse_offset
 from threadline.log.readers import LIVE_BYTES, Reader
 from threadline.server import framing, requests
-from threadline.server.responses import PRIVATE
+from threadline.server.responses import PRIVATE, as_problem
 from threadline.store.streams import START
 
 # Opens the stream that a path's parameters name, at a start, waiting some seconds for it to exist.
@@ -115,7 +115,7 @@ class StreamResponse(Response):
                 is_news = page.data or page.closed or not told_up_to_date
                 frames = self._frames(reader, page) if is_news else heartbeat.take()
         except ThreadlineError as error:
-            frames = b"event: error\ndata:%b\n\n" % msgspec.json.encode(error.to_problem())
+            frames = b"event: error\ndata:%b\n\n" % msgspec.json.encode(as_problem(error))
         finally:
             heartbeat.stop()
         await send({"type": "http.response.body", "body": frames})

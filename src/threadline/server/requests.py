@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect, Request
 
 from threadline.core.commands import parse_json
 from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_BODY_BYTES, MAX_FILE_BYTES, check_id
+from threadline.core.limits import Limits, check_id
 from threadline.store.threads import NEWEST, Cursor
 
 _DEFAULT_LIMIT = 50
-_MAX_LIMIT = 1000
+MAX_LIMIT = 1000
 MAX_WAIT_SECONDS = 300
 _BODY_SILENCE_SECONDS = 30
 
@@ -24,14 +24,21 @@ def path_id(request: Request, name: str) -> str:
     return check_id(request.path_params[name], f"{name} id")
 
 
+def limits_of(request: Request) -> Limits:
+    limits: Limits = request.app.state.settings.limits
+    return limits
+
+
 def declared_size(request: Request) -> int:
-    unknown = MAX_BODY_BYTES if "transfer-encoding" in request.headers else 0
-    return min(int(request.headers.get("content-length", unknown)), MAX_FILE_BYTES)
+    """What a body may come to. One that is declared to be past every limit is never read, and so costs nothing."""
+    limits = limits_of(request)
+    size = int(request.headers.get("content-length", limits.body_bytes * ("transfer-encoding" in request.headers)))
+    return size if size <= max(limits.body_bytes, limits.file_bytes) else 0
 
 
-async def body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+async def body(request: Request, limit_name: str = "body_bytes") -> bytes:
     """Stops reading as soon as the limit is passed."""
-    chunks, size = [], 0
+    chunks, size, max_bytes = [], 0, getattr(limits_of(request), limit_name)
     if int(request.headers.get("content-length", 0)) <= max_bytes:
         try:
             async with asyncio.timeout(_BODY_SILENCE_SECONDS) as silence:
@@ -45,11 +52,11 @@ async def body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
                     return b"".join(chunks)
         except TimeoutError:
             raise ClientDisconnect from None
-    raise ThreadlineError("too_large", f"A request's body is limited to {max_bytes:,} bytes.")
+    raise limits_of(request).refusal(limit_name)
 
 
-async def json_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> Any:
-    return parse_json(await body(request, max_bytes))
+async def json_body(request: Request, limit_name: str = "body_bytes") -> Any:
+    return parse_json(await body(request, limit_name), limits_of(request))
 
 
 @asynccontextmanager
@@ -90,8 +97,8 @@ def integer(request: Request, name: str) -> int | None:
 
 def limit(request: Request) -> int:
     value = integer(request, "limit")
-    if value is not None and not 1 <= value <= _MAX_LIMIT:
-        raise invalid_parameter("limit", f"from 1 to {_MAX_LIMIT}", str(value))
+    if value is not None and not 1 <= value <= MAX_LIMIT:
+        raise invalid_parameter("limit", f"from 1 to {MAX_LIMIT}", str(value))
     return value or _DEFAULT_LIMIT
 
 

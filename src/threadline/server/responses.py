@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from threadline import telemetry
 from threadline.core.errors import ThreadlineError
 
 # Conversations are private, and their text must never be taken for a page.
@@ -32,12 +33,20 @@ def json_response(value: Any) -> Response:
     return Response(msgspec.json.encode(value), headers=PRIVATE, media_type="application/json")
 
 
+def as_problem(error: ThreadlineError) -> dict[str, Any]:
+    """Every error that reaches a caller passes through here, and is counted."""
+    telemetry.REFUSALS.labels(error.code).inc()
+    return error.to_problem()
+
+
 def problem_response(error: ThreadlineError, headers: dict[str, str] | None = None) -> Response:
     mirrored = {
         _HEADER_BY_FIELD[name]: str(value).lower() for name, value in error.fields.items() if name in _HEADER_BY_FIELD
     }
     headers = PRIVATE | mirrored | (headers or {}) | ({"retry-after": "1"} if error.retryable else {})
-    return Response(msgspec.json.encode(error.to_problem()), error.status, headers, "application/problem+json")
+    if error.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return Response(msgspec.json.encode(as_problem(error)), error.status, headers, "application/problem+json")
 
 
 async def _on_refusal(request: Request, error: Exception) -> Response:
@@ -52,7 +61,7 @@ async def _on_refusal(request: Request, error: Exception) -> Response:
 
 async def _on_no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    path = request.url.path[:200]
+    path = request.scope["path"][:200]
     if error.status_code == 405 and error.headers:
         detail = f"{path} does not take {request.method}. Use {error.headers['Allow']}."
         return problem_response(ThreadlineError("method_not_allowed", detail), dict(error.headers))

@@ -1,14 +1,14 @@
 """The route table. Every handler is given a session, so none can forget to authenticate."""
 
-import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from typing import Any
 from urllib.parse import unquote
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute, compile_path
 from starlette.websockets import WebSocket
@@ -18,15 +18,43 @@ from threadline.engine import Engine
 from threadline.engine.following import Start
 from threadline.engine.session import Authorize, Session
 from threadline.log.readers import Reader
-from threadline.server import chats, console, files, openai, requests, streams, threads
+from threadline.server import chats, console, files, openai, operations, requests, streams, threads
 from threadline.server.admission import Admission
+from threadline.server.auth import Authenticate, Authenticator
+from threadline.server.origins import check_origin
 from threadline.server.reading import Opener, StreamResponse
-from threadline.server.responses import ERROR_HANDLERS, json_response
+from threadline.server.responses import ERROR_HANDLERS, json_response, problem_response
 from threadline.server.socket import Connection
+from threadline.settings import Settings
 
-Authenticate = Callable[[Request], str | Awaitable[str | None] | None]
 _Handler = Callable[[Request, Session], Awaitable[Response]]
 
+_HANDLERS: dict[str, dict[str, _Handler]] = {
+    "/v1/threads/{thread}/commands": {"POST": threads.submit},
+    "/v1/threads/{thread}/commands/{command}": {"GET": threads.receipt},
+    "/v1/threads/{thread}/messages": {"GET": threads.messages},
+    "/v1/threads/{thread}": {"GET": threads.snapshot, "DELETE": threads.delete},
+    "/v1/threads": {"GET": threads.list_threads},
+    "/v1/runs/{run}": {"GET": threads.run},
+    "/v1/runs": {"GET": threads.list_runs, "POST": threads.start_run},
+    "/v1/runs/{run}/streams/{name}": {"PUT": streams.create, "POST": streams.append},
+    "/v1/stream/{path:path}": {"PUT": streams.create, "POST": streams.append, "DELETE": streams.delete},
+    "/v1/files/{sha256}": {"GET": files.download, "PUT": files.upload},
+    "/v1/agents": {"GET": threads.list_agents},
+    "/ai-sdk/{agent}": {"POST": chats.ai_sdk_post},
+    "/ai-sdk/{agent}/{thread}": {"GET": chats.ai_sdk_history},
+    "/ai-sdk/{agent}/{thread}/stream": {"GET": chats.ai_sdk_resume},
+    "/ag-ui/{agent}": {"POST": chats.ag_ui_post},
+    "/openai/v1/responses": {"POST": openai.create_response},
+    "/openai/v1/responses/{run}": {"GET": openai.get_response},
+    "/openai/v1/responses/{run}/cancel": {"POST": openai.cancel_response},
+    "/openai/v1/conversations": {"POST": openai.create_conversation},
+    "/openai/v1/conversations/{thread}": {"GET": openai.get_conversation, "DELETE": openai.delete_conversation},
+    "/openai/v1/conversations/{thread}/items": {"GET": openai.list_items},
+    "/openai/v1/models": {"GET": openai.list_models},
+    "/console/markdown": {"POST": console.render_markdown},
+    "/metrics": {"GET": operations.metrics},
+}
 # What can be read as a stream, over HTTP and over the socket alike.
 _READABLE: dict[str, Opener] = {
     "/v1/threads/{thread}/events": threads.open_thread_events,
@@ -39,71 +67,42 @@ _READABLE_PATTERNS = [(compile_path(path)[0], opener) for path, opener in _READA
 
 class Api:
     def __init__(
-        self,
-        engine: Engine,
-        authenticate: Authenticate | None,
-        authorize: Authorize | None,
-        long_poll_seconds: float,
-        cors_origins: Sequence[str],
+        self, engine: Engine, settings: Settings, authenticate: Authenticate | None, authorize: Authorize | None
     ) -> None:
         self._engine = engine
-        self._authenticate = authenticate
+        self._settings = settings
+        self._authenticator = Authenticator(settings.access, authenticate)
         self._authorize = authorize
-        self._long_poll_seconds = long_poll_seconds
-        self._admission = Admission()
+        self._admission = Admission(settings.limits)
         routes = [
-            self._route("/v1/threads/{thread}/commands", POST=threads.submit),
-            self._route("/v1/threads/{thread}/events"),
-            self._route("/v1/runs/{run}/events"),
-            self._route("/v1/threads/{thread}/commands/{command}", GET=threads.receipt),
-            self._route("/v1/threads/{thread}/messages", GET=threads.messages),
-            self._route("/v1/threads/{thread}", GET=threads.snapshot, DELETE=threads.delete),
-            self._route("/v1/threads", GET=threads.list_threads),
-            self._route("/v1/runs/{run}", GET=threads.run),
-            self._route("/v1/runs", GET=threads.list_runs, POST=threads.start_run),
-            self._route("/v1/runs/{run}/streams/{name}", PUT=streams.create, POST=streams.append),
-            self._route("/v1/stream/{path:path}", PUT=streams.create, POST=streams.append, DELETE=streams.delete),
-            self._route("/v1/files/{sha256}", GET=files.download, PUT=files.upload),
-            self._route("/v1/agents", GET=threads.list_agents),
+            *map(self._route, _HANDLERS | _READABLE),
             WebSocketRoute("/v1/socket", self._socket),
-            self._route("/ai-sdk/{agent}", POST=chats.ai_sdk_post),
-            self._route("/ai-sdk/{agent}/{thread}", GET=chats.ai_sdk_history),
-            self._route("/ai-sdk/{agent}/{thread}/stream", GET=chats.ai_sdk_resume),
-            self._route("/ag-ui/{agent}", POST=chats.ag_ui_post),
-            self._route("/openai/v1/responses", POST=openai.create_response),
-            self._route("/openai/v1/responses/{run}", GET=openai.get_response),
-            self._route("/openai/v1/responses/{run}/cancel", POST=openai.cancel_response),
-            self._route("/openai/v1/conversations", POST=openai.create_conversation),
-            self._route(
-                "/openai/v1/conversations/{thread}", GET=openai.get_conversation, DELETE=openai.delete_conversation
-            ),
-            self._route("/openai/v1/conversations/{thread}/items", GET=openai.list_items),
-            self._route("/openai/v1/models", GET=openai.list_models),
-            self._route("/console/markdown", POST=console.render_markdown),
+            # These hold nothing private, and need no token.
             *console.static_routes(),
-            Route("/healthz", self._health),
+            Route("/healthz", operations.health),
+            Route("/readyz", operations.Readiness(engine.log).answer),
+            Route("/openapi.json", _openapi),
         ]
-        cors = Middleware(CORSMiddleware, cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
-        self.asgi = Starlette(
-            routes=routes, middleware=[cors] if cors_origins else [], exception_handlers=ERROR_HANDLERS
-        )
-        self.asgi.state.long_poll_seconds = long_poll_seconds
+        origins = settings.access.cors_origins
+        cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
+        self.asgi = Starlette(routes=routes, middleware=[cors] if origins else [], exception_handlers=ERROR_HANDLERS)
+        self.asgi.state.settings = settings
         self.asgi.router.redirect_slashes = False
 
-    def _route(self, path: str, **handlers: _Handler) -> Route:
+    def _route(self, path: str) -> Route:
         async def read(request: Request, session: Session) -> Response:
-            return StreamResponse(request, session, _READABLE[path], self._long_poll_seconds)
+            return StreamResponse(request, session, _READABLE[path], self._settings.long_poll_seconds)
 
         async def endpoint(request: Request) -> Response:
             handler = handlers.get(request.method) or handlers["GET"]
+            self._check_origin(request)
             session = await self._sign_in(request)
             if request.method not in ("POST", "PUT"):
                 return await handler(request, session)
-            with self._admission.admit(requests.declared_size(request)):
+            with self._admission.admit(session.user, requests.declared_size(request)):
                 return await handler(request, session)
 
-        if path in _READABLE:
-            handlers["GET"] = read
+        handlers = _HANDLERS.get(path, {}) | ({"GET": read} if path in _READABLE else {})
         return Route(path, endpoint, methods=list(handlers))
 
     async def _socket(self, socket: WebSocket) -> None:
@@ -112,25 +111,27 @@ class Api:
             scope = {**socket.scope, "type": "http", "method": "GET", "headers": given + socket.scope["headers"]}
             return await self._sign_in(Request(scope))
 
-        await Connection(socket, _open_path, self._admission, self._long_poll_seconds).serve(sign_in)
+        try:
+            self._check_origin(socket)
+        except ThreadlineError as refusal:
+            await socket.send_denial_response(problem_response(refusal))
+        else:
+            await Connection(socket, _open_path, self._admission, self._settings).serve(sign_in)
+
+    def _check_origin(self, connection: HTTPConnection) -> None:
+        check_origin(connection, self._settings.access, is_authenticated=self._authenticator.is_required)
 
     async def _sign_in(self, request: Request) -> Session:
-        return Session(self._engine, await self._user(request), self._authorize)
+        return Session(self._engine, await self._authenticator.identify(request), self._authorize)
 
-    async def _user(self, request: Request) -> str | None:
-        if self._authenticate is None:
-            return None
-        user = self._authenticate(request)
-        if inspect.isawaitable(user):
-            user = await user
-        if not user:
-            raise ThreadlineError("unauthenticated", "The request has no valid credentials. Sign in and retry.")
-        if not isinstance(user, str):
-            raise TypeError(f"authenticate must return the user's id as a string, or None, not {type(user)}.")
-        return user
 
-    async def _health(self, request: Request) -> Response:
-        return json_response({"status": "ok"})
+async def _openapi(request: Request) -> Response:
+    from threadline.server.openapi import document
+
+    table: dict[str, dict[str, Any]] = {path: dict(handlers) for path, handlers in _HANDLERS.items()}
+    for path, opener in _READABLE.items():
+        table.setdefault(path, {})["GET"] = opener
+    return json_response(document(table, request.scope.get("root_path", "")))
 
 
 def _open_path(session: Session, path: str, start: Start, wait: float) -> AbstractAsyncContextManager[Reader]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Annotated, Any
@@ -11,8 +12,8 @@ from msgspec import Meta, Struct
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from threadline.core.commands import parse_command, parse_json
-from threadline.core.errors import ThreadlineError
-from threadline.core.limits import MAX_BODY_BYTES
+from threadline.core.errors import ThreadlineError, token_expired
+from threadline.core.limits import Limits, is_too_deep
 from threadline.core.streams import is_json
 from threadline.engine.following import Start
 from threadline.engine.session import Session
@@ -21,12 +22,13 @@ from threadline.log.readers import LIVE_BYTES, Reader
 from threadline.server import framing, requests
 from threadline.server.admission import Admission
 from threadline.server.reading import parse_start, read_through_outage
-from threadline.server.responses import internal_error
+from threadline.server.responses import as_problem, internal_error
+from threadline.settings import Settings
 
 _logger = logging.getLogger("threadline")
 _HELLO_SECONDS = 10
 _WINDOW = 8
-_MAX_OPERATIONS = 1000
+_ENVELOPE_LIMITS = Limits(json_depth=256)  # A command that nests too deep is refused by itself, under its id.
 
 _Id = int | Annotated[str, Meta(max_length=128)]
 OpenPath = Callable[[Session, str, Start, float], AbstractAsyncContextManager[Reader]]
@@ -69,11 +71,12 @@ class _Unsubscribe(_Frame, tag="unsubscribe"):
 class Connection:
     """Each command and subscription is a task of its own, so none waits for another."""
 
-    def __init__(self, socket: WebSocket, open_path: OpenPath, admission: Admission, heartbeat_seconds: float) -> None:
+    def __init__(self, socket: WebSocket, open_path: OpenPath, admission: Admission, settings: Settings) -> None:
+        self._limits = settings.limits
         self._socket = socket
         self._open_path = open_path
         self._admission = admission
-        self._heartbeat_seconds = heartbeat_seconds
+        self._heartbeat_seconds = settings.long_poll_seconds
         self._tasks: set[asyncio.Task[None]] = set()
         self._subscriptions: dict[int | str, tuple[asyncio.Task[None], asyncio.Semaphore]] = {}
 
@@ -81,9 +84,12 @@ class Connection:
         await self._socket.accept()
         with suppress(WebSocketDisconnect):
             try:
-                await self._converse(await sign_in(await self._await_hello()))
+                session = await sign_in(await self._await_hello())
+                with session.engine.quotas.connection(session.user):
+                    await self._send({"type": "ready", "heartbeat_seconds": self._heartbeat_seconds})
+                    await self._converse(session)
             except ThreadlineError as error:
-                await self._send({"type": "error", "problem": error.to_problem()})
+                await self._send({"type": "error", "problem": as_problem(error)})
                 await self._socket.close(1012 if error.retryable else 1008)
 
     async def _await_hello(self) -> str | None:
@@ -94,7 +100,6 @@ class Connection:
         raise ThreadlineError("invalid_command", 'The first frame must be {"type": "hello"}.')
 
     async def _converse(self, session: Session) -> None:
-        await self._send({"type": "ready", "heartbeat_seconds": self._heartbeat_seconds})
         loops = [self._spawn(self._listen(session)), self._spawn(self._beat(session))]
         try:
             done, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
@@ -107,7 +112,9 @@ class Connection:
     async def _beat(self, session: Session) -> None:
         with Reader(session.engine.log.readers, "") as idle:  # It is woken when the server begins to shut down.
             while not idle.released:
-                await idle.wait_until(asyncio.get_running_loop().time() + self._heartbeat_seconds)
+                if (seconds := session.expires_at - time.time()) <= 0:
+                    raise token_expired()
+                await idle.wait_until(asyncio.get_running_loop().time() + min(seconds, self._heartbeat_seconds))
                 await self._send({"type": "heartbeat"})
         raise shutting_down()
 
@@ -122,8 +129,8 @@ class Connection:
                 await self._refuse(value["id"], error)
 
     async def _handle(self, session: Session, frame: _Frame, size: int) -> None:
-        if isinstance(frame, _Command | _Subscribe) and len(self._tasks) - 2 >= _MAX_OPERATIONS:
-            raise ThreadlineError("overloaded", f"A socket may have {_MAX_OPERATIONS:,} operations open. End some.")
+        if isinstance(frame, _Command | _Subscribe) and len(self._tasks) > self._limits.connections_per_user + 1:
+            raise self._limits.refusal("connections_per_user", "rate_limited")  # It is not reading our answers.
         match frame:
             case _Ping():
                 await self._send({"type": "heartbeat"})
@@ -145,9 +152,11 @@ class Connection:
             subscription[0].cancel()
 
     async def _submit(self, session: Session, frame: _Command, size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise ThreadlineError("too_large", f"A command is limited to {MAX_BODY_BYTES:,} bytes.")
-        with self._admission.admit(size):
+        if size > self._limits.body_bytes:
+            raise self._limits.refusal("body_bytes")
+        if is_too_deep(frame.command, self._limits.json_depth):
+            raise self._limits.refusal("json_depth")
+        with self._admission.admit(session.user, size):
             receipt = await session.submit(frame.thread_id, parse_command(frame.command))
         await self._send({"type": "receipt", "id": frame.id, "receipt": receipt})
 
@@ -184,7 +193,8 @@ class Connection:
             try:
                 await operation()
             except ThreadlineError as error:
-                await self._refuse(frame_id, error)
+                if error.code != "token_expired":  # That is said once, of the whole connection.
+                    await self._refuse(frame_id, error)
             except WebSocketDisconnect:
                 raise
             except Exception:
@@ -202,10 +212,10 @@ class Connection:
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
         data = message.get("bytes") or (message.get("text") or "").encode()
-        return parse_json(data), len(data)
+        return parse_json(data, _ENVELOPE_LIMITS), len(data)
 
     async def _refuse(self, frame_id: int | str, error: ThreadlineError) -> None:
-        await self._send({"type": "error", "id": frame_id, "problem": error.to_problem()})
+        await self._send({"type": "error", "id": frame_id, "problem": as_problem(error)})
 
     async def _send(self, frame: dict[str, Any]) -> None:
         try:

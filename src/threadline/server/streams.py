@@ -29,7 +29,7 @@ _MAX_INTEGER = 2**53 - 1
 @asynccontextmanager
 async def open_stream(session: Session, path: Mapping[str, str], start: Start, wait: float) -> AsyncIterator[Reader]:
     name, owner = await _locate(session, path, "read", wait)
-    async with session.engine.streams.follow(name, owner, start, wait) as reader:
+    async with session.holding(session.engine.streams.follow(name, owner, start, wait)) as reader:
         yield reader
 
 

@@ -4,19 +4,37 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import get_args
 
+from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
 from threadline.core.commands import parse_command, parse_start_run
 from threadline.core.limits import check_id
 from threadline.core.messages import Status
+from threadline.core.thread import RunRecord
 from threadline.engine.following import Start
 from threadline.engine.session import Session
 from threadline.log.readers import Reader
 from threadline.server import requests
 from threadline.server.responses import json_response
+from threadline.store.threads import ThreadSummary
 
 STATUSES = [status for group in get_args(Status) for status in get_args(group)]
+
+
+class ThreadPage(Struct):
+    threads: list[ThreadSummary]
+    next_cursor: str | None
+
+
+class RunPage(Struct):
+    runs: list[RunRecord]
+    next_cursor: str | None
+
+
+class AgentList(Struct):
+    agents: list[str]
+    default: str
 
 
 async def submit(request: Request, session: Session) -> Response:
@@ -53,7 +71,7 @@ async def messages(request: Request, session: Session) -> Response:
 
 async def list_threads(request: Request, session: Session) -> Response:
     found, cursor = await session.engine.reads.threads(session.user, requests.cursor(request), requests.limit(request))
-    return json_response({"threads": found, "next_cursor": requests.format_cursor(cursor)})
+    return json_response(ThreadPage(found, requests.format_cursor(cursor)))
 
 
 async def run(request: Request, session: Session) -> Response:
@@ -71,12 +89,12 @@ async def list_runs(request: Request, session: Session) -> Response:
     if filters.get("status", "queued") not in STATUSES:
         raise requests.invalid_parameter("status", f"one of {', '.join(STATUSES)}", filters["status"])
     found, cursor = await session.runs(filters, requests.cursor(request), requests.limit(request))
-    return json_response({"runs": found, "next_cursor": requests.format_cursor(cursor)})
+    return json_response(RunPage(found, requests.format_cursor(cursor)))
 
 
 async def list_agents(request: Request, session: Session) -> Response:
     catalog = session.engine.catalog
-    return json_response({"agents": list(catalog.names), "default": catalog.default})
+    return json_response(AgentList(list(catalog.names), catalog.default))
 
 
 def open_thread_events(

@@ -16,6 +16,11 @@ async def load(transaction: Transaction, run_id: str) -> RunRecord | None:
     return _decode(rows[0][0]) if rows else None
 
 
+async def count_running(transaction: Transaction, owner: str) -> int:
+    [(count,)] = await transaction.fetch("SELECT count(*) FROM runs WHERE owner = $1 AND status = 'running'", owner)
+    return int(count)
+
+
 def save(writes: Writes, owner: str, records: list[RunRecord]) -> None:
     sql = """
         INSERT INTO runs VALUES ($1, $2, $3, $4, $5, $6, $7)

@@ -3,10 +3,10 @@
 from threadline.store.base import Transaction
 
 
-async def list_due(transaction: Transaction, needs: str, limit: int) -> list[tuple[str, float]]:
-    """The threads whose runs will soonest need a worker that has `needs`, and when."""
-    sql = "SELECT id, due_at FROM threads WHERE needs = $1 AND due_at IS NOT NULL ORDER BY due_at LIMIT $2"
-    return [(row[0], row[1]) for row in await transaction.fetch(sql, needs, limit)]
+async def list_due(transaction: Transaction, needs: str, limit: int) -> list[tuple[str, float, str]]:
+    """The threads whose runs will soonest need a worker that has `needs`, when, and their owners."""
+    sql = "SELECT id, due_at, owner FROM threads WHERE needs = $1 AND due_at IS NOT NULL ORDER BY due_at LIMIT $2"
+    return [(row[0], row[1], row[2]) for row in await transaction.fetch(sql, needs, limit)]
 
 
 async def list_lapsing(transaction: Transaction, limit: int) -> list[tuple[str, float]]:

@@ -101,6 +101,7 @@ MIGRATIONS = [
     );
     CREATE INDEX runs_by_thread ON runs (thread_id, created_at, id);
     CREATE INDEX runs_by_owner ON runs (owner, created_at, id);
+    CREATE INDEX running_by_owner ON runs (owner) WHERE status = 'running';
     CREATE UNIQUE INDEX one_active_run ON runs (thread_id) WHERE status IN ('running', 'waiting');
 
     -- A message is stored once, when it settles, and never changes. A first message has the parent ''.
@@ -177,6 +178,17 @@ MIGRATIONS = [
         body BYTEA NOT NULL
     );
 
+    -- Events that the app's hooks have yet to be given.
+    CREATE TABLE notices (
+        thread_id TEXT NOT NULL,
+        seq BIGINT NOT NULL,
+        due_at DOUBLE PRECISION NOT NULL,
+        tries BIGINT NOT NULL,
+        body BYTEA NOT NULL,
+        PRIMARY KEY (thread_id, seq)
+    );
+    CREATE INDEX notices_by_due ON notices (due_at);
+
     -- One lease for each worker process, covering all its runs. A worker with no row is dead.
     CREATE TABLE workers (
         id TEXT PRIMARY KEY,
@@ -197,6 +209,12 @@ def check_format(version: int, where: str) -> None:
 async def stored_format(transaction: Transaction) -> int:
     [(version,)] = await transaction.fetch("SELECT coalesce(max(version), 0) FROM formats")
     return int(version)
+
+
+async def probe(transaction: Transaction) -> None:
+    """A write that changes nothing."""
+    await transaction.fetch("INSERT INTO formats VALUES (0)")
+    await transaction.fetch("DELETE FROM formats WHERE version = 0")
 
 
 async def migrate(transaction: Transaction, where: str, translate: Callable[[str], str] = str) -> None:

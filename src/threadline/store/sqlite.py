@@ -32,6 +32,7 @@ _WRITER_SETTINGS = """
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
+    PRAGMA secure_delete = ON;
     PRAGMA journal_size_limit = 16777216;
     PRAGMA cache_size = -32768;
 """

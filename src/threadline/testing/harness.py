@@ -20,8 +20,8 @@ from threadline.core.limits import through_json
 from threadline.core.messages import Part, Status
 from threadline.core.thread import Request
 from threadline.engine.state import load_thread
-from threadline.node import Settings
 from threadline.runtime.steps import Moment
+from threadline.settings import Settings
 from threadline.store.streams import START
 
 

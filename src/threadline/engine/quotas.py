@@ -1,0 +1,62 @@
+"""Each user's share of a process. The caller with no name is the operator's own, and has no share to exceed."""
+
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+from threadline import telemetry
+from threadline.core.limits import Limits
+from threadline.store import Transaction, runs
+
+_BURST_SECONDS = 10
+
+
+class Quotas:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._connections: Counter[str | None] = Counter()
+        self._connection_count = 0
+        # When each user's allowance will be whole again, least recently used first.
+        self._rested_at: OrderedDict[tuple[str, bool], float] = OrderedDict()
+        self._starting: WeakKeyDictionary[Transaction, Counter[str]] = WeakKeyDictionary()
+
+    @contextmanager
+    def connection(self, user: str | None) -> Iterator[None]:
+        if self._connection_count >= self._limits.connections:
+            raise self._limits.refusal("connections", "overloaded")
+        if user and self._connections[user] >= self._limits.connections_per_user:
+            raise self._limits.refusal("connections_per_user", "rate_limited")
+        self._count(user, 1)
+        try:
+            yield
+        finally:
+            self._count(user, -1)
+
+    def spend_command(self, user: str | None, *, is_stop: bool = False) -> None:
+        """Stops have an allowance of their own, so that a user who has hit the limit can still end a run."""
+        if not user:
+            return
+        now, key = time.monotonic(), (user, is_stop)
+        while self._rested_at and next(iter(self._rested_at.values())) <= now:
+            self._rested_at.popitem(last=False)
+        rested_at = max(now, self._rested_at.get(key, now)) + 1 / self._limits.commands_per_second
+        if rested_at - now > _BURST_SECONDS + 1e-6:
+            raise self._limits.refusal("commands_per_second", "rate_limited")
+        self._rested_at[key] = rested_at
+        self._rested_at.move_to_end(key)
+
+    async def start_run(self, transaction: Transaction, owner: str) -> None:
+        """The runs that the same commit is starting are not in the table yet, so they are counted here."""
+        starting = self._starting.setdefault(transaction, Counter())
+        if starting[owner] + await runs.count_running(transaction, owner) >= self._limits.active_runs_per_user:
+            raise self._limits.refusal("active_runs_per_user", "rate_limited")
+        starting[owner] += 1
+
+    def _count(self, user: str | None, change: int) -> None:
+        self._connection_count += change
+        self._connections[user] += change
+        if not self._connections[user]:
+            del self._connections[user]
+        telemetry.READERS.inc(change)

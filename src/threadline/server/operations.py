@@ -1,0 +1,50 @@
+"""The routes that orchestrators and Prometheus ask."""
+
+import asyncio
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+
+from threadline import telemetry
+from threadline.core.errors import ThreadlineError
+from threadline.engine.session import Session
+from threadline.log.change import Change
+from threadline.log.commits import Log, shutting_down
+from threadline.server.responses import PRIVATE, json_response
+from threadline.store.base import storage_unavailable
+from threadline.store.schema import probe
+
+_PROBE_SECONDS = 2
+
+
+async def health(request: Request) -> Response:
+    return json_response({"status": "ok"})
+
+
+class Readiness:
+    """Ready means that a write has just reached the disk. Requests that overlap share one."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._probe: asyncio.Future[None] | None = None
+
+    async def answer(self, request: Request) -> Response:
+        if self._log.readers.released:
+            raise shutting_down()
+        if self._probe is None or self._probe.done():
+            self._probe = self._log.commit("probe", _write)
+        done, _ = await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
+        if not done or done.pop().exception():
+            raise storage_unavailable("a write failed, or is slow")  # The cause is not for whoever asks.
+        return json_response({"status": "ok"})
+
+
+async def metrics(request: Request, session: Session) -> Response:
+    if session.user is not None:
+        raise ThreadlineError("forbidden", "Metrics are for the service token. Serve with --token, and send that.")
+    return Response(generate_latest(telemetry.REGISTRY), headers=PRIVATE | {"content-type": CONTENT_TYPE_LATEST})
+
+
+async def _write(change: Change) -> None:
+    await probe(change.transaction)

@@ -1,0 +1,40 @@
+"""Keeping other sites' pages out. A browser lends them its user's network, and sometimes their cookies."""
+
+import functools
+import ipaddress
+import re
+
+from starlette.requests import HTTPConnection
+
+from threadline.core.errors import ThreadlineError
+from threadline.settings import Access
+
+
+def check_origin(connection: HTTPConnection, access: Access, *, is_authenticated: bool) -> None:
+    host, origin = connection.headers.get("host", "").lower(), connection.headers.get("origin")
+    if not (is_authenticated or access.allow_unauthenticated or is_loopback(re.sub(r":\d*$", "", host))):
+        # A name that someone has pointed at this machine makes their page same-origin. A test client has its own name.
+        server = (connection.scope.get("server") or [None])[0]
+        if host != server or _address(host):
+            raise ThreadlineError(
+                "foreign_host",
+                f"This server has no authentication, so it answers only as localhost, not as {host[:100]!r}. "
+                "Give it --token, --jwt-secret or --jwks-url, or else --allow-unauthenticated.",
+            )
+    if origin is not None and origin.partition("://")[2] != host and not {"*", origin} & set(access.cors_origins):
+        raise ThreadlineError(
+            "foreign_origin", f"Pages from {origin[:100]!r} are not let in. Serve with --cors-origin to allow them."
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost" or host.endswith(".localhost")
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None

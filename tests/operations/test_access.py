@@ -1,0 +1,223 @@
+"""Who is let in, and what they can see."""
+
+import hashlib
+import re
+import time
+from pathlib import Path
+
+import jwt
+import pytest
+import websockets
+from cryptography.hazmat.primitives.asymmetric import ec
+from starlette.responses import JSONResponse
+from starlette.routing import Route, WebSocketRoute
+
+from tests.conftest import only_on
+from tests.support.api import Api, of_type, problem, streamed_text, until
+from tests.support.database import query
+from tests.support.servers import run_cli, serve, serve_asgi
+from tests.support.socket import connect
+from tests.support.tokens import SECRET, bearer, token
+from threadline.settings import Access
+
+OPEN = {"/", "/healthz", "/readyz", "/openapi.json", "/console/console", "/console/src"}
+# These name nothing of anyone's, so another user gets an answer that is about their own things.
+IMPERSONAL = {
+    "/v1/threads",
+    "/v1/runs",
+    "/v1/agents",
+    "/console/markdown",
+    "/openai/v1/conversations",
+    "/openai/v1/models",
+}
+FILE = b"private"
+NAMES = {"thread": "t", "run": "job", "command": "c1", "name": "log", "path": "s", "agent": "echo"}
+NAMES["sha256"] = hashlib.sha256(FILE).hexdigest()
+USER = {"id": "m", "role": "user", "content": "Hi", "parts": [{"type": "text", "text": "Hi"}]}
+BODIES = {
+    "/v1/threads/{thread}/commands": {"id": "c1", "type": "send", "text": "private"},
+    "/v1/runs": {"id": "job", "input": "private"},
+    "/ai-sdk/{agent}": {"id": "t", "messages": [USER]},
+    "/ag-ui/{agent}": {"threadId": "t", "runId": "r", "messages": [USER]},
+    "/openai/v1/responses": {"model": "echo", "input": "Hi", "conversation": "t"},
+}
+
+
+async def test_every_route_refuses_no_token_and_another_users(as_user):
+    owner, other = await as_user("owner"), await as_user("other")
+    await owner.send("private", id="c1")
+    await owner.http.post("/v1/runs", json=BODIES["/v1/runs"])
+    for path in ("/v1/stream/s", "/v1/runs/job/streams/log"):
+        await owner.http.put(path, json=["private"])
+    await owner.http.put(f"/v1/files/{NAMES['sha256']}", content=FILE)
+    before = await owner.log()
+
+    async with Api(owner.url) as nobody:
+        for route in owner.node.api.asgi.routes:
+            if route.path in OPEN or isinstance(route, WebSocketRoute):
+                continue
+            assert isinstance(route, Route)
+            url = re.sub(r"{(\w+)(:path)?}", lambda name: NAMES[name[1]], route.path)
+            for method in sorted(route.methods):
+                body = BODIES.get(route.path, ["x"]) if method in ("POST", "PUT") else None
+                assert (await nobody.http.request(method, url, json=body)).status_code == 401, (method, url)
+                response = await other.http.request(method, url, json=body)
+                assert "private" not in response.text, (method, url)
+                if method == "GET" and route.path != "/metrics" and not route.path.endswith("/stream"):
+                    assert (await owner.http.get(url)).status_code == 200, url  # So a 404 is not by accident.
+                expected = {"/metrics": 403, "/ai-sdk/{agent}/{thread}/stream": 204}.get(route.path, 404)
+                if route.path not in IMPERSONAL and (method, route.path) != ("PUT", "/v1/files/{sha256}"):
+                    assert response.status_code == expected, (method, url)
+        assert {(await nobody.http.get(path)).status_code for path in ("/", "/healthz", "/readyz")} == {200}
+
+    assert [route.path for route in owner.node.api.asgi.routes if isinstance(route, WebSocketRoute)] == ["/v1/socket"]
+    async with connect(owner, expecting="error") as socket:
+        assert socket.greeting["problem"]["code"] == "unauthenticated"
+    async with connect(owner, token("other")) as socket:
+        for path in ("/v1/threads/t/events", "/v1/runs/job/events", "/v1/runs/job/streams/log", "/v1/stream/s"):
+            await socket.send("subscribe", id=1, path=path)
+            assert (await socket.receive("error"))["problem"]["status"] == 404
+        await socket.send("command", id=2, thread_id="t", command={"id": "c2", "type": "hold_queue"})
+        assert (await socket.receive("error"))["problem"]["status"] == 404
+    assert await owner.log() == before
+
+
+@only_on("sqlite")
+async def test_a_token_that_is_not_right_in_every_way_is_refused(app, db):
+    good = {"iss": "us", "aud": "here"}
+    wrong = [
+        token("u", exp=None, **good),
+        token(None, **good),
+        token("", **good),
+        token("u\x00", **good),
+        token("u", key=SECRET + "!", **good),
+        token("u", key=None, algorithm="none", **good),
+        token("u", iss="them", aud="here"),
+        token("u", iss="us", aud="there"),
+        token("u", nbf=time.time() + 3600, **good),
+        "not a token",
+    ]
+    async with serve(app, db, access=Access(jwt_secret=SECRET, jwt_issuer="us", jwt_audience="here")) as api:
+
+        async def answer(value):
+            return await api.http.get("/v1/threads", headers=bearer(value))
+
+        assert {problem(await answer(value)) for value in wrong} == {(401, "unauthenticated")}
+        assert problem(await answer(token("u", -1, **good))) == (401, "token_expired")
+        assert (await answer(token("u", **good))).status_code == 200
+
+
+@only_on("sqlite")
+async def test_keys_come_from_a_jwks_and_its_absence_is_retryable(app, db):
+    key, stranger = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
+    jwk = jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), as_dict=True) | {"kid": "k"}
+    answers = [JSONResponse({}, 500), JSONResponse({"keys": [jwk]})]
+
+    async def issuer(scope, receive, send):
+        await answers.pop(0)(scope, receive, send)
+
+    async with serve_asgi(issuer) as url, serve(app, db, access=Access(jwks_url=url)) as api:
+        tokens = [token("u", key=each, algorithm="ES256", headers={"kid": "k"}) for each in (key, key, stranger)]
+        tokens.append(token("u", headers={"kid": "k"}))
+        statuses = [(await api.http.get("/v1/threads", headers=bearer(each))).status_code for each in tokens]
+
+    assert statuses == [503, 200, 401, 401]
+
+
+async def test_live_connections_end_with_their_token_and_a_fresh_one_resumes(as_user, stage):
+    api = await as_user("owner")
+    run = await api.send("go")
+    puppet = await stage.next()
+    brief = token("owner", exp=int(time.time()) + 3)
+    async with api.follow(f"/v1/runs/{run}/events", bearer(brief)) as first, connect(api, brief) as socket:
+        await puppet.say("one ")
+        await first.to_end()
+        ending = await socket.receive("error")
+    await puppet.say("two")
+    puppet.finish()
+
+    async with api.follow(f"/v1/runs/{run}/events", offset=first.last_id) as second:
+        assert streamed_text(first.events + await second.to_end()) == "one two"
+    assert (first.error["code"], ending["problem"]["code"]) == ("token_expired", "token_expired")
+
+
+async def test_authorize_shares_a_thread_and_its_children_and_can_keep_a_viewer_from_writing(app, as_user):
+    @app.agent
+    async def parent(run):
+        await run.write(f"{run.user}: " + await run.spawn("echo", "from the child"))
+
+    app._authorize = lambda user, action, thread: action in thread.metadata.get(user, ())
+    owner, editor, viewer, other = [await as_user(user) for user in ("owner", "editor", "viewer", "other")]
+    await owner.turn("Hi")
+    await owner.command("update_thread", metadata={"editor": ["read", "write"], "viewer": ["read"]})
+
+    [spawned] = of_type(await editor.turn("go", agent="parent"), "run.spawned")
+
+    assert (await viewer.transcript())[-1] == "editor: from the child "
+    assert streamed_text(await viewer.finish(spawned["child_run_id"])) == "from the child "
+    assert problem(await viewer.post("send", text="Hi")) == (403, "forbidden")
+    assert problem(await editor.http.delete("/v1/threads/t")) == (403, "forbidden")
+    assert problem(await other.http.get(f"/v1/runs/{spawned['child_run_id']}")) == (404, "run_not_found")
+
+
+@only_on("sqlite")
+async def test_another_sites_page_is_refused_unless_its_origin_is_let_in(app, db):
+    async with serve(app, db, access=Access(cors_origins=["https://App.example/"])) as api:
+
+        async def post(**headers):
+            return await api.http.post("/v1/runs", content='{"agent": "echo"}', headers=headers)
+
+        assert problem(await post(origin="https://other.example")) == (403, "foreign_origin")
+        assert problem(await post(origin="null")) == (403, "foreign_origin")
+        assert problem(await post(host="other.example", origin="http://other.example")) == (403, "foreign_host")
+        with pytest.raises(websockets.InvalidStatus, match="403"):
+            async with connect(api, origin="https://other.example"):
+                pass
+        assert (await api.get("/v1/runs"))["runs"] == []
+        assert (await post(origin=api.url)).status_code == (await post(host="localhost:1")).status_code == 200
+        allowed = await post(origin="https://app.example")
+        assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, "https://app.example")
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--host", "0.0.0.0"], "--allow-unauthenticated"),
+        (["--jwt-secret", ""], "is empty"),
+        (["--max", "queue=1"], "queue_length"),
+        (["--max", "queue_length=1MiB"], "like queue_length=100"),
+    ],
+)
+async def test_an_unsafe_or_mistaken_setting_keeps_the_server_from_starting(tmp_path, flags, advice):
+    code, _, err = await run_cli("serve", "--port", 0, *flags, cwd=tmp_path)
+    assert (code, advice in err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+async def test_deleting_a_thread_erases_it_and_all_its_descendants(app, db):
+    @app.agent
+    async def nest(run):
+        await run.write("confidential")
+        if len(run.input.text) < 14:
+            await run.spawn(nest, run.input.text + "!", background=True)
+        await run.ask("confidential")
+
+    async def rows(table):
+        return (await query(api, f"SELECT count(*) FROM {table}"))[0][0]
+
+    async def all_wait():
+        return len((await api.get("/v1/runs", status="waiting"))["runs"]) == 3
+
+    async def is_erased():
+        return not any([await rows(table) for table in ("runs", "messages", "steps", "signals", "receipts")])
+
+    async with serve(app, db) as api:
+        await api.send("confidential", agent="nest")
+        await until(all_wait)
+        await api.http.delete("/v1/threads/t")
+        await until(is_erased)
+        assert (
+            b"confidential"
+            not in repr([await query(api, f"SELECT * FROM {t}") for t in ("threads", "blocks")]).encode()
+        )
+
+    assert "://" in db or b"confidential" not in Path(db).read_bytes()
