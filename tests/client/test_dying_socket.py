@@ -314,3 +314,4 @@ async def test_connect_says_when_there_is_no_threadline_server():
 async def test_what_is_too_large_is_handed_back(thread):
     assert await failure(thread.send("a" * 5_000_000)) == "too_large"
     assert await failure(thread.send("b", files=[File(bytes(21_000_000))])) == "too_large"
+    assert [draft.outcome for draft in thread.view.returned] == ["refused"] * 2

@@ -20,6 +20,20 @@ _DEEPEST_ALLOWED = 200  # Well within what Python can encode.
 ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}"
 _ID = re.compile(ID_PATTERN)
 _UNITS = {"": 1, "kb": 1000, "mb": 1000**2, "gb": 1000**3, "kib": 1024, "mib": MIB, "gib": 1024 * MIB}
+_SOON = "Send this again in a moment."
+_REFUSALS = {
+    "body_bytes": ("The request is too large", "Send less, or attach a file."),
+    "file_bytes": ("The upload is too large", "Send less."),
+    "json_depth": ("The JSON nests too deep", "Flatten it."),
+    "queue_length": ("The queue is full", "Remove some messages, or let it drain."),
+    "queue_bytes": ("The queue is full", "Remove some messages, or let it drain."),
+    "waiting_writes": ("Writes are arriving faster than the disk takes them", _SOON),
+    "waiting_bytes": ("Writes are arriving faster than the disk takes them", _SOON),
+    "connections": ("The server has too many connections", _SOON),
+    "connections_per_user": ("You have too many connections", "Close some."),
+    "active_runs_per_user": ("You have too many runs going", "Wait for one to end, or stop one."),
+    "commands_per_second": ("You are sending too fast", _SOON),
+}
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -59,9 +73,8 @@ class Limits(Struct, frozen=True, kw_only=True):
         return f"the limit {name} is {getattr(self, name):,}"
 
     def refusal(self, name: str, code: str = "too_large") -> ThreadlineError:
-        advice = {"too_large": "Send less.", "queue_full": "Remove some messages, or let it drain."}
-        detail = f"This is too much: {self.describe(name)}. {advice.get(code, 'Send it again in a moment.')}"
-        return ThreadlineError(code, detail, limit=name)
+        what, advice = _REFUSALS[name]
+        return ThreadlineError(code, f"{what}: {self.describe(name)}. {advice}", limit=name)
 
 
 DEFAULT_LIMITS = Limits()
