@@ -12,6 +12,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from tests.support.api import PATIENCE_SECONDS
 from tests.support.browser import find_chromium, launch
 from tests.support.servers import Processes
 from threadline import App
@@ -52,8 +53,9 @@ async def brief(run):
 
 async def until_matching(page, selector, is_wanted=True):
     """Playwright's own waits walk the whole page on its main thread, and would be measured."""
-    while await page.evaluate("(selector) => !!document.querySelector(selector)", selector) != is_wanted:  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while await page.evaluate("(css) => !!document.querySelector(css)", selector) != is_wanted:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
 
 @contextlib.asynccontextmanager
@@ -80,7 +82,6 @@ async def answer_while_typing(page, api, thread, text):
 
 async def visit(browser, api, thread):
     page = await browser.new_page(viewport={"width": 1360, "height": 850})
-    page.set_default_timeout(120_000)
     await page.goto(f"{api.url}/#{thread}")
     await page.wait_for_selector("#agent option", state="attached")
     return page

@@ -73,7 +73,10 @@ export function showTranscript(context) {
     firstId = messages[0]?.id;
     list.update(messages);
     older.hidden = !view.has_more;
-    if (anchor?.isConnected) scroller.scrollTop += anchor.getBoundingClientRect().top - anchorTop;
+    if (anchor?.isConnected) {
+      scroller.scrollBy(0, anchor.getBoundingClientRect().top - anchorTop);
+      lastTop = scroller.scrollTop; // The user may be back at the top before the event for this move arrives.
+    }
 
     if (view.pending.some(({ id }) => !sends.has(id))) pin(true);
     for (const { id } of view.pending) sends.add(id);

@@ -173,3 +173,17 @@ async def test_older_turns_load_above_without_moving_what_is_in_view(console, ap
     await expect(console.questions.nth(5)).to_be_in_viewport()
     await console.press("Go to the end")
     await expect(console.answers.last).to_be_in_viewport()
+
+
+async def test_scrolling_that_stays_at_the_top_goes_on_loading(console, api):
+    for turn in range(55):
+        run = await api.send(f"turn {turn}", agent="echo")
+    await api.finish(run)
+    await console.page.reload()
+    await expect(console.answers.last).to_be_in_viewport()
+    await console.page.evaluate("""() => {
+        const toTop = () => scroller.scrollTo(0, 0);
+        new MutationObserver(toTop).observe(messages, { childList: true });
+        toTop();
+    }""")
+    await expect(console.questions).to_have_count(55)
