@@ -1,0 +1,80 @@
+"""The frameworks' wrappers. Each imports its framework only when it is called."""
+
+import importlib.util
+from collections.abc import Awaitable, Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+from threadline.runtime.run import Run
+
+if TYPE_CHECKING:
+    import agents
+    from langgraph.graph.state import CompiledStateGraph
+    from pydantic_ai.agent import AbstractAgent
+    from pydantic_ai.usage import UsageLimits
+
+
+def from_pydantic_ai(
+    agent: "AbstractAgent[Any, Any]",
+    *,
+    deps: Callable[[Run], Any] = lambda run: run,
+    repeatable: Collection[str] = (),
+    history_limit: int | None = None,
+    usage_limits: "UsageLimits | None" = None,
+) -> Callable[[Run], Awaitable[Any]]:
+    """A Pydantic AI agent, with each model request as a step and each tool call as a `run.call`.
+
+    `deps` makes the agent's dependencies from the run. `repeatable` names the tools that may be called again if a
+    crash cuts them short. `history_limit` is how many messages the agent is shown.
+    """
+    _require("pydantic_ai", extra="pydantic-ai")
+    from threadline.agents._pydantic_ai import adapt
+
+    return adapt(agent, deps, _names(repeatable), history_limit, usage_limits)
+
+
+def from_langgraph(
+    graph: "CompiledStateGraph[Any, Any, Any, Any]",
+    *,
+    context: Callable[[Run], Any] = lambda run: None,
+    repeatable: Collection[str] = (),
+    history_limit: int | None = None,
+) -> Callable[[Run], Awaitable[Any]]:
+    """A compiled graph over `messages`, with each node as a step and each call of a `ToolNode` as a `run.call`.
+
+    The run is `config["configurable"]["run"]`, and `context` makes the graph's runtime context from it. `repeatable`
+    and `history_limit` are as for `from_pydantic_ai`.
+    """
+    _require("langgraph", extra="langgraph")
+    from threadline.agents._langgraph import adapt
+
+    return adapt(graph, context, _names(repeatable), history_limit)
+
+
+def from_openai_agents(
+    agent: "agents.Agent[Any]",
+    *,
+    context: Callable[[Run], Any] = lambda run: run,
+    repeatable: Collection[str] = (),
+    history_limit: int | None = None,
+    max_turns: int | None = 10,
+    run_config: "agents.RunConfig | None" = None,
+) -> Callable[[Run], Awaitable[Any]]:
+    """An agent of the OpenAI Agents SDK, with each model request as a step and each tool call as a `run.call`.
+
+    `context` makes the SDK's context from the run. `repeatable` and `history_limit` are as for `from_pydantic_ai`.
+    """
+    _require("agents", extra="openai-agents")
+    from threadline.agents._openai_agents import adapt
+
+    return adapt(agent, context, _names(repeatable), history_limit, max_turns, run_config)
+
+
+def _require(module: str, *, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ModuleNotFoundError(f"This wrapper needs an extra: pip install 'threadline[{extra}]'", name=module)
+
+
+def _names(repeatable: Collection[str]) -> frozenset[str]:
+    if isinstance(repeatable, str) or not all(isinstance(name, str) for name in repeatable):
+        raise TypeError(f"repeatable is a list of tools' names, as in repeatable=['search']. It is {repeatable!r}.")
+    return frozenset(repeatable)

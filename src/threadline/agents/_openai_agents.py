@@ -1,0 +1,176 @@
+"""The OpenAI Agents SDK, run on copies of the agents whose models and tools are recorded."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from typing import Any
+
+import agents as sdk
+from agents.tool import invoke_function_tool
+from agents.tool_context import ToolContext
+from agents.util._approvals import evaluate_function_tool_approval
+from pydantic_core import to_jsonable_python
+
+from threadline.agents._bridge import Bridge, made_from
+from threadline.agents._history import Attachment, Prompt, Reply, as_text, read_history
+from threadline.agents._openai_models import RecordedModel, RecordedProvider
+from threadline.core.decision import NO_RESULT
+from threadline.core.errors import RunFailed, ToolDenied, ToolOutcomeUnknown
+from threadline.runtime.exceptions import survives_json
+from threadline.runtime.run import Run
+
+# The SDK runs these in this process by paths of their own, so each replay would run them again.
+_UNRECORDED = (sdk.ApplyPatchTool, sdk.ComputerTool, sdk.CustomTool, sdk.LocalShellTool, sdk.ShellTool)
+_MEDIA = (sdk.ToolOutputText, sdk.ToolOutputImage, sdk.ToolOutputFileContent)
+
+
+def adapt(
+    agent: sdk.Agent[Any],
+    context: Callable[[Run], Any],
+    repeatable: Collection[str],
+    history_limit: int | None,
+    max_turns: int | None,
+    run_config: sdk.RunConfig | None,
+) -> Callable[[Run], Awaitable[Any]]:
+    if not isinstance(agent, sdk.Agent):
+        raise TypeError(f"from_openai_agents takes an agents.Agent, not {type(agent).__name__}.")
+    config = run_config or sdk.RunConfig()
+    if config.sandbox:
+        raise ValueError("A sandbox's tools cannot be recorded, so a crash would repeat them. Use function tools.")
+    _refuse_unrecorded(agent.tools)
+
+    async def openai_agents(run: Run) -> Any:
+        bridge = Bridge(run, repeatable)
+        recorded_config = dataclasses.replace(
+            config,
+            model=_recorded_model(config.model, bridge),
+            model_provider=RecordedProvider(config.model_provider, bridge),
+            group_id=config.group_id or run.thread_id,
+        )
+        result = await bridge.host(
+            sdk.Runner.run(
+                _recorded_agent(agent, bridge, {}),
+                [item for turn in await read_history(run, history_limit) for item in _items(turn)],
+                context=await made_from(run, context),
+                max_turns=max_turns,
+                run_config=recorded_config,
+            )
+        )
+        if result.interruptions:
+            raise RunFailed(
+                f"The tool {result.interruptions[0].name} needs approval, which can be asked only for the function "
+                "tools and local MCP tools of the agent and of those that it hands off to.",
+                code="approval_unsupported",
+            )
+        return None if isinstance(result.final_output, str) else to_jsonable_python(result.final_output)
+
+    return openai_agents
+
+
+def _recorded_agent(agent: sdk.Agent[Any], bridge: Bridge, copies: dict[int, sdk.Agent[Any]]) -> sdk.Agent[Any]:
+    """`copies` is by the id of the original, since agents may hand off in a circle."""
+    if id(agent) in copies:
+        return copies[id(agent)]
+    recorded = copies[id(agent)] = agent.clone()
+    recorded.model = _recorded_model(agent.model, bridge)
+    recorded.handoffs = [
+        _recorded_agent(each, bridge, copies) if isinstance(each, sdk.Agent) else _handoff(each, bridge, copies)
+        for each in agent.handoffs
+    ]
+    list_tools = recorded.get_all_tools
+
+    async def get_all_tools(run_context: sdk.RunContextWrapper[Any]) -> list[sdk.Tool]:
+        """Those of MCP servers are known only here."""
+        _refuse_unrecorded(tools := await list_tools(run_context))
+        return [_recorded_tool(tool, bridge) if isinstance(tool, sdk.FunctionTool) else tool for tool in tools]
+
+    recorded.get_all_tools = get_all_tools  # type: ignore[method-assign]
+    return recorded
+
+
+def _handoff(handoff: sdk.Handoff[Any, Any], bridge: Bridge, copies: dict[int, Any]) -> sdk.Handoff[Any, Any]:
+    async def hand_off(context: sdk.RunContextWrapper[Any], arguments: str) -> sdk.Agent[Any]:
+        target = await handoff.on_invoke_handoff(context, arguments)
+        copies.pop(id(target), None)  # It may have been made just now, under the id of one that is gone.
+        return _recorded_agent(target, bridge, copies)
+
+    recorded = copy.copy(handoff)
+    recorded.on_invoke_handoff = hand_off
+    return recorded
+
+
+def _recorded_model(model: str | sdk.Model | None, bridge: Bridge) -> str | sdk.Model | None:
+    """A name is left for the provider, since the SDK picks default settings by it."""
+    return RecordedModel(model, bridge) if isinstance(model, sdk.Model) else model
+
+
+def _recorded_tool(tool: sdk.FunctionTool, bridge: Bridge) -> sdk.FunctionTool:
+    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+        async def execute() -> dict[str, Any]:
+            output = await invoke_function_tool(function_tool=tool, context=context, arguments=arguments)
+            return {"shown": _as_json(output, tool)}
+
+        verdict = await evaluate_function_tool_approval(tool, context, arguments, context.tool_call_id)
+        approval = verdict.outcome != "invoke"
+        shown = _as_object(arguments, "input")
+        try:
+            output = (await bridge.call(context.tool_call_id, tool.name, shown, execute, approval=approval))["shown"]
+        except ToolDenied:
+            output = NO_RESULT["denied"]
+        except ToolOutcomeUnknown:
+            output = NO_RESULT["outcome_unknown"]
+        return _as_object(output, "error") if tool.output_json_schema and isinstance(output, str) else output
+
+    recorded = copy.copy(tool)
+    # These are applied inside the call. The time that a person takes is not the tool's, and a denial is not its output.
+    recorded.needs_approval, recorded.timeout_seconds, recorded._output_type_adapter = False, None, None
+    recorded.on_invoke_tool = invoke
+    return recorded
+
+
+def _refuse_unrecorded(tools: list[sdk.Tool]) -> None:
+    for tool in tools:
+        if isinstance(tool, _UNRECORDED):
+            raise TypeError(
+                f"A {type(tool).__name__} cannot be recorded, so a crash would repeat it. Use a function tool."
+            )
+
+
+def _as_object(text: str, field: str) -> dict[str, Any]:
+    """The JSON object that `text` is, or else one that holds it."""
+    try:
+        parsed = json.loads(text or "{}")
+    except ValueError:
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {field: text}
+
+
+def _as_json(output: Any, tool: sdk.FunctionTool) -> Any:
+    """JSON from which the SDK makes the same input for the model as from `output`."""
+    items = output if isinstance(output, list | tuple) else [output]
+    if tool.output_json_schema or (items and all(isinstance(item, _MEDIA) for item in items)):
+        return to_jsonable_python(output)
+    return output if survives_json(output) else str(output)
+
+
+def _items(turn: Prompt | Reply) -> Iterator[Any]:
+    if isinstance(turn, Prompt):
+        yield {"role": "user", "content": turn.plain_text or [_content(item) for item in turn.content]}
+        return
+    if turn.text:
+        yield {"role": "assistant", "content": turn.text}
+    for call in turn.calls:
+        arguments = as_text(call["arguments"])
+        yield {"type": "function_call", "call_id": call["id"], "name": call["name"], "arguments": arguments}
+    for call in turn.calls:
+        yield {"type": "function_call_output", "call_id": call["id"], "output": as_text(call.get("result"))}
+
+
+def _content(item: str | Attachment) -> dict[str, str]:
+    if isinstance(item, str):
+        return {"type": "input_text", "text": item}
+    url = f"data:{item.media_type};base64,{item.base64}"
+    if item.is_image:
+        return {"type": "input_image", "image_url": url, "detail": "auto"}
+    return {"type": "input_file", "filename": item.name, "file_data": url}

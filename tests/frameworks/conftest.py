@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+from tests.frameworks.script import OFFLINE
+
+os.environ.update(OFFLINE)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
