@@ -5,6 +5,7 @@ import random
 import string
 import time
 
+from benchmarks.load import deltas
 from threadline import App
 
 app = App()
@@ -22,6 +23,12 @@ def token(number):
 async def burst(run):
     for number in range(run.input.data):
         await run.write(token(number))
+
+
+@app.agent
+async def load(run):
+    async for delta in deltas(*run.input.data):
+        await run.write(delta)
 
 
 @app.agent

@@ -1,23 +1,20 @@
-"""285 runs start together and write 3.1 million events. Is every one there? uv run python -m benchmarks.burst
+"""285 runs start together and write 3.1 million events. Is every one there?
 
 Each run has a live reader. Its stream is read again just after, after compaction, and after a crash. Every delta is
 compared with what its agent wrote. A crash is also made to land in the middle of the compaction.
 """
 
 import asyncio
-import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
-import uvloop
 
-from benchmarks import sse
+from benchmarks import wire
 from benchmarks.agents import token
-from benchmarks.recovery import AGENTS, new_processes
+from benchmarks.machine import AGENTS, memory_bytes, new_cluster, new_processes
 from tests.support.database import ask
-from tests.support.postgres import Cluster
 from threadline.store import is_postgres
 
 FULL_SIZE = [141_000, *[10_419] * 284]
@@ -63,7 +60,7 @@ def faults(tallies):
 
 async def read_live(api, number, length):
     tally = Tally(length)
-    reading = asyncio.create_task(sse.follow(f"{api.url}/v1/runs/r{number}/events?live=sse&wait=60", tally.count))
+    reading = asyncio.create_task(wire.follow(f"{api.url}/v1/runs/r{number}/events?live=sse&wait=60", tally.count))
     await api.http.post("/v1/runs", json={"id": f"r{number}", "agent": "burst", "input": length})
     await reading
     return tally
@@ -98,17 +95,13 @@ async def stored_bytes(db):
     return sum(Path(db + suffix).stat().st_size for suffix in ("", "-wal"))
 
 
-def peak_bytes(server):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024
-
-
 async def burst(processes, db, lengths):
     outcome, server = Outcome(), await processes.serve(AGENTS, "--db", db)
     began = time.perf_counter()
     tallies = await asyncio.gather(*(read_live(server.api, *each) for each in enumerate(lengths)))
     outcome.seconds, outcome.faults["live"] = time.perf_counter() - began, faults(tallies)
     outcome.faults["just after"] = await replay(server.api, lengths)
-    outcome.peak_bytes = peak_bytes(server)
+    outcome.peak_bytes = memory_bytes(server.process.pid, "VmHWM")
 
     while not await ask(db, "SELECT count(*) FROM blocks WHERE compressed = 1"):  # noqa: ASYNC110
         await asyncio.sleep(0.01)
@@ -135,18 +128,10 @@ async def report(name, db=None):
         print(f"  {when:18} {missing} missing, {repeated} repeated")
     print(f"  catch-up of {FULL_SIZE[0]:,} after compaction: {outcome.catch_up_seconds:.2f} s")
     print(f"  stored: {outcome.stored_bytes / total:.1f} bytes a delta. Peak memory: {outcome.peak_bytes / 1e6:.0f} MB")
-    return set(outcome.faults.values()) == {(0, 0)}
+    assert set(outcome.faults.values()) == {(0, 0)}
 
 
 async def main():
-    is_whole = await report("SQLite")
-    cluster = Cluster()
-    try:
-        cluster.start()
-        return await report("PostgreSQL", cluster.new_url()) and is_whole
-    finally:
-        cluster.remove()
-
-
-if __name__ == "__main__":
-    raise SystemExit(0 if uvloop.run(main()) else 1)
+    await report("SQLite")
+    with new_cluster() as cluster:
+        await report("PostgreSQL", cluster.new_url())

@@ -1,35 +1,16 @@
-"""How soon runs resume and stops arrive, and what waiting costs: uv run python -m benchmarks.recovery
-
-It starts a PostgreSQL cluster of its own, and reads CPU time from /proc.
-"""
+"""How soon runs resume and stops arrive, and what waiting costs."""
 
 import asyncio
-import contextlib
-import os
 import re
 import signal
-import tempfile
 import time
-from pathlib import Path
 
-from benchmarks.latency import report
+from benchmarks.machine import AGENTS, cpu_seconds, new_cluster, new_processes, report_times
 from tests.support.api import until
 from tests.support.database import ask
-from tests.support.postgres import Cluster
-from tests.support.servers import Processes
 
-AGENTS = "benchmarks.agents:app"
 WAITING_RUNS = 10_000
 IDLE_SECONDS = 10
-
-
-@contextlib.asynccontextmanager
-async def new_processes():
-    with tempfile.TemporaryDirectory() as folder:
-        async with contextlib.AsyncExitStack() as stack:
-            processes = Processes(Path(folder))
-            stack.push_async_callback(processes.close)
-            yield processes
 
 
 async def began_at(api, run, attempt):
@@ -52,7 +33,7 @@ async def restart_on_sqlite():
             server = await processes.serve(AGENTS)
             samples.append(await began_at(server.api, run, 2) - launched)
             await server.api.command("cancel", f"t{number}", run_id=run)
-    report("SQLite: launch of the process to resume", samples)
+    report_times("SQLite: launch of the process to resume", samples)
 
 
 async def takeover(db, name, cause, count):
@@ -69,7 +50,7 @@ async def takeover(db, name, cause, count):
             samples.append(await began_at(api, run, 2) - signalled)
             await api.command("cancel", f"t{number}", run_id=run)
             holder = successor
-    report(f"PostgreSQL: {name} to resume", samples)
+    report_times(f"PostgreSQL: {name} to resume", samples)
 
 
 async def stop_across_processes(db, name):
@@ -85,16 +66,13 @@ async def stop_across_processes(db, name):
             await api.command("cancel", run_id=run)
             stops = await until(lambda done=number: re.findall(r"stopped at (\S+)\n", worker.log)[done:])
             samples.append(float(stops[0]) - sent)
-    report(f"{name}: stop to the agent", samples)
+    report_times(f"{name}: stop to the agent", samples)
 
 
 async def cpu_share(pid):
-    def ticks():
-        return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
-
-    before = ticks()
+    before = cpu_seconds(pid)
     await asyncio.sleep(IDLE_SECONDS)
-    return (ticks() - before) / os.sysconf("SC_CLK_TCK") / IDLE_SECONDS
+    return (cpu_seconds(pid) - before) / IDLE_SECONDS
 
 
 async def cost_of_waiting(db, name):
@@ -122,18 +100,10 @@ async def cost_of_waiting(db, name):
 async def main():
     await restart_on_sqlite()
     await cost_of_waiting(None, "SQLite")
-    cluster = Cluster()
-    try:
-        cluster.start()
+    with new_cluster() as cluster:
         await takeover(cluster.new_url(), "SIGKILL (lease 10 s)", signal.SIGKILL, 3)
         await takeover(cluster.new_url(), "SIGTERM", signal.SIGTERM, 10)
         await stop_across_processes(cluster.new_url(), "PostgreSQL")
         with cluster.pooler() as port:
             await stop_across_processes(cluster.new_url(port), "PgBouncer")
         await cost_of_waiting(cluster.new_url(), "PostgreSQL")
-    finally:
-        cluster.remove()
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

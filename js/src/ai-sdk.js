@@ -5,6 +5,7 @@
 /** @import { Message, Receipt, RunRequest, ThreadView } from "./types.js" */
 /** @typedef {{ id: string, role: string, parts: Record<string, any>[] }} UiMessage */
 
+import { hasCode } from "./errors.js";
 import { Chunks } from "./ui-chunks.js";
 
 export class ChatTransport {
@@ -39,15 +40,20 @@ export class ChatTransport {
     const earlier = this.#receipts.get(last.id);
     const storedId = async () => (await earlier)?.message_id ?? last.id;
     const text = last.parts.map((part) => part.text ?? "").join("");
-    let receipt = earlier;
-    if (trigger === "regenerate-message") {
-      receipt = thread.regenerate(await storedId());
-    } else if (messageId === last.id) {
-      receipt = thread.rewrite(await storedId(), text);
-    } else if (!receipt) {
-      const files = await Promise.all(last.parts.filter((part) => part.type === "file").map(fileOf));
-      receipt = thread.send(text, { id: last.id, files, agent: this.#agent, context: body, ifBusy: "interrupt" });
+    if (last.parts.some(({ type }) => type !== "text" && type !== "file")) {
+      throw new TypeError("A message may hold only text and files. Send data in the request's `body`.");
     }
+    const send = async () => {
+      const files = await Promise.all(last.parts.filter((part) => part.type === "file").map(fileOf));
+      return thread.send(text, { id: last.id, files, agent: this.#agent, context: body, ifBusy: "interrupt" });
+    };
+    // The usual way to retry or mend a message whose send was refused is to regenerate or to edit it.
+    const sendIfMissing = (/** @type {unknown} */ error) =>
+      hasCode(error, "message_not_found") || hasCode(error, "thread_not_found") ? send() : Promise.reject(error);
+    let receipt;
+    if (trigger === "regenerate-message") receipt = thread.regenerate(await storedId()).catch(sendIfMissing);
+    else if (messageId === last.id) receipt = thread.rewrite(await storedId(), text).catch(sendIfMissing);
+    else receipt = earlier ?? send();
     this.#receipts.set(last.id, receipt);
     receipt.catch(() => (earlier ? this.#receipts.set(last.id, earlier) : this.#receipts.delete(last.id)));
     return this.#stream(thread, receipt, abortSignal);

@@ -4,6 +4,7 @@
 
 export class Chunks {
   #canReset;
+  #answered;
   #hasStarted = false;
   /** @type {Map<string, number>} How much of each text part has been dealt with. A data part has 1. */
   #lengths = new Map();
@@ -20,6 +21,7 @@ export class Chunks {
    */
   constructor(canReset, seen = []) {
     this.#canReset = canReset;
+    this.#answered = seen.filter((part) => !part.providerExecuted && /^output-(available|error)$/.test(part.state));
     for (const { type, text, toolCallId, state } of seen) {
       if (toolCallId) this.#calls.set(toolCallId, state.startsWith("output-"));
       else this.#toSkip.set(type, (this.#toSkip.get(type) ?? 0) + (text?.length ?? 1));
@@ -35,6 +37,11 @@ export class Chunks {
   *catchUp(message, requests, isLast) {
     if (!this.#hasStarted) yield { type: "start", messageId: message.id };
     this.#hasStarted = true;
+    // The chat's own results are sent back as the server's. It would otherwise send them again and again.
+    for (const { state, toolCallId, output, errorText } of this.#answered.splice(0)) {
+      const result = state === "output-error" ? { errorText } : { output };
+      yield { type: `tool-${state}`, toolCallId, providerExecuted: true, ...result };
+    }
     const ids = new Set(message.parts.map((part) => part.id));
     if ([...this.#lengths.keys()].some((id) => !ids.has(id))) {
       if (!this.#canReset) throw new Error("Some of the answer was withdrawn. Call resumeStream() to get it afresh.");

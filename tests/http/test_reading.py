@@ -174,7 +174,7 @@ async def test_an_offset_from_another_history_is_log_replaced(api):
 
 @pytest.mark.parametrize("damage", ["DELETE FROM blocks", "UPDATE blocks SET data = substr(data, 2)"])
 async def test_a_hole_is_named_at_once_and_can_be_stepped_over(api, stage, damage):
-    run, puppet = await write_blocks(api, stage, ["one ", "two ", "three"])
+    run, _ = await write_blocks(api, stage, ["one ", "two ", "three"])
     [lost] = [event["seq"] for event in await api.log() if event.get("delta") == "two "]
     await execute(api, f"{damage} WHERE stop = $1", lost)
 
@@ -187,9 +187,8 @@ async def test_a_hole_is_named_at_once_and_can_be_stepped_over(api, stage, damag
     direct = await api.http.get("/v1/threads/t/events", params={"offset": follower.last_id})
     assert problem(direct) == (422, "stream_damaged")
     assert streamed_text(await api.get("/v1/threads/t/events", offset=error["next_offset"])) == "three"
-    puppet.finish()
-    await api.turn("the thread still works")
-    assert await api.status(run) == "completed"
+    await api.turn("the thread still works", if_busy="interrupt")
+    assert await api.status(run) == "interrupted"
     answer = (await api.snapshot())["messages"][1]
     assert (text_of(answer), answer["parts"][1]["name"]) == ("one three", "stream_damaged")
 

@@ -50,6 +50,13 @@ async def test_a_resend_after_a_lost_reply_starts_one_run(api, js, open_chat, pr
     assert await js(TEXTS) == await api.transcript() == ["a", "a "]
 
 
+async def test_a_message_whose_post_failed_goes_with_the_next(api, js, open_chat, proxy):
+    await open_chat("echo")
+    proxy.cut_request_when = once(b"POST")
+    await js("await chat.sendMessage({ text: 'a' }); await chat.sendMessage({ text: 'b' })")
+    assert (await api.transcript())[::2] == ["a", "b"]
+
+
 @pytest.mark.parametrize("has_ended", [False, True])
 async def test_a_cut_is_an_error_and_a_resume_gives_the_answer_once(api, js, open_chat, proxy, stage, has_ended):
     await open_chat("puppet")
@@ -107,10 +114,13 @@ async def test_an_approval_survives_a_reload_and_adds_only_what_is_new(api, js, 
 
 async def test_a_client_tool_and_a_question_are_answered_with_tool_outputs(js, open_chat):
     answer = "void chat.addToolOutput({ toolCallId: call.toolCallId, output: call.toolName + '!' })"
-    automatic = "sendAutomaticallyWhen: ({ messages }) => messages.at(-1).parts.at(-1).state === 'output-available'"
+    automatic = "sendAutomaticallyWhen: ai.lastAssistantMessageIsCompleteWithToolCalls"
     await open_chat("curious", f"{automatic}, onToolCall: ({{ toolCall: call }}) => {answer}")
     await js("chat.sendMessage({ text: 'go' }); await until(() => chat.lastMessage?.parts[2]?.state === 'done')")
     assert await js(TEXTS) == ["go", "locate!, question!"]
+    assert (
+        await js("return ai.lastAssistantMessageIsCompleteWithToolCalls(chat)") is False
+    )  # Or it would post for ever.
 
 
 async def test_a_failed_run_is_an_error(js, open_chat):

@@ -14,6 +14,8 @@ AI_SDK_ENDPOINT = """
 const { createServer } = await import('node:http');
 const { json } = await import('node:stream/consumers');
 server = createServer(async (request, response) => {
+  cookie = request.headers.cookie;
+  response.setHeader('set-cookie', 'session=first');
   prompt = await ai7.convertToModelMessages(await ai7.validateUIMessages(await json(request)));
   const execute = async ({ writer }) => {
     writer.write({ type: 'tool-input-available', toolCallId: 'c', toolName: 'look', input: { at: 1 } });
@@ -67,7 +69,9 @@ async def two_turns(api):
 async def test_an_ai_sdk_endpoint_gets_the_history_and_its_tools_are_shown(app, db, js, protocol):
     app.agent(upstream(await js(AI_SDK_ENDPOINT), protocol=protocol))
     async with serve(app, db) as api:
-        assert await two_turns(api) == "3 messages"
+        await two_turns(api)
+    assert await js("return prompt.map((m) => m.role)") == ["user", "assistant", "tool", "assistant", "user"]
+    assert await js("return typeof cookie") == "undefined"
 
 
 @pytest.mark.parametrize(("protocol", "count"), [(None, 3), ("ag-ui", 5)])

@@ -49,6 +49,10 @@ class Cluster:
         options = ["--no-sync", "--auth=trust", "--username=test", "--encoding=UTF8", "--locale=C"]
         self._run([self._initdb, *options, "data"]).wait()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def new_url(self, port=None):
         """A schema of its own is as good as a database, and much quicker to make."""
         return f"postgresql://test@127.0.0.1:{port or self.port}/postgres?schema=test_{next(_schemas)}"

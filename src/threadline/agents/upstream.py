@@ -27,13 +27,18 @@ def upstream(
     Without a `protocol` the request has the fields of both. The endpoint's tools may have acted, so unless the agent
     is declared otherwise a crash fails the run. So do five minutes of silence.
     """
+    from http.cookiejar import CookieJar, DefaultCookiePolicy
+
     import httpx2
 
     check_url(url, "The upstream's URL")
     if protocol not in (None, "ai-sdk", "ag-ui"):
         raise ValueError(f"The upstream's protocol must be ai-sdk or ag-ui. It is {protocol!r}.")
     client = httpx2.AsyncClient(
-        headers=headers, timeout=httpx2.Timeout(None, connect=10), limits=httpx2.Limits(max_connections=None)
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # One user's must not go with another's request.
+        headers=headers,
+        timeout=httpx2.Timeout(None, connect=10),
+        limits=httpx2.Limits(max_connections=None),
     )
 
     async def chunks(body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
@@ -129,16 +134,28 @@ async def _request(run: Run, protocol: Protocol | None) -> dict[str, Any]:
     history = await run.history()
     files = [part for message in history for part in message.parts if part["type"] == "file"]
     urls = {part["sha256"]: data_url(part, await run.read_file(part)) for part in files}
-    ai_sdk = {"id": run.thread_id, "trigger": "submit-message"}
-    ag_ui = {"threadId": run.thread_id, "runId": run.id, "state": {}, "tools": [], "context": []}
-    ag_ui["forwardedProps"] = run.context or {}
+    given = run.context if isinstance(run.context, dict) else {}  # What a front end sent beside its messages.
+    ai_sdk = given | {"id": run.thread_id, "trigger": "submit-message"}
+    optional: dict[str, Any] = {"state": {}, "tools": [], "context": [], "forwardedProps": {}}
+    ag_ui = {name: given.get(name, empty) for name, empty in optional.items()}
+    ag_ui |= {"threadId": run.thread_id, "runId": run.id}
     if protocol == "ag-ui":
         return ag_ui | {"messages": [m for each in history for m in ag_ui_messages(each, lambda p: urls[p["sha256"]])]}
-    messages = [ui_message(message, lambda part: urls[part["sha256"]]) for message in history]
+    messages = [_in_steps(ui_message(message, lambda part: urls[part["sha256"]])) for message in history]
     if protocol == "ai-sdk":
-        return (run.context if isinstance(run.context, dict) else {}) | ai_sdk | {"messages": messages}
+        return ai_sdk | {"messages": messages}
     both = [converted | {"content": message.text} for converted, message in zip(messages, history, strict=True)]
     return ai_sdk | ag_ui | {"messages": both}
+
+
+def _in_steps(message: dict[str, Any]) -> dict[str, Any]:
+    """The tools are the endpoint's own, and its model must be shown their results ahead of the text that followed."""
+    parts: list[dict[str, Any]] = []
+    for part in message["parts"]:
+        if parts and "toolCallId" in parts[-1] and "toolCallId" not in part:
+            parts.append({"type": "step-start"})
+        parts.append({name: value for name, value in part.items() if name != "providerExecuted"})
+    return message | {"parts": parts}
 
 
 def _failed(message: str) -> RunFailed:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import errno
+import gc
 import logging
 import os
 import signal
@@ -64,6 +65,7 @@ def run_worker(target: str, db: str | None, chosen: dict[str, Any], metrics: tup
         for number in _SHUTDOWN_SIGNALS:
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
         async with app._start(settings) as node:
+            _tune_the_collector()
             _announce("Threadline's worker is running", app, node)
             await stopping.wait()
         _exit_soon()
@@ -112,6 +114,12 @@ def _exit_soon() -> None:
     timer.start()
 
 
+def _tune_the_collector() -> None:
+    """By default it walks every module and every open connection several times a second, and all streams pause."""
+    gc.freeze()
+    gc.set_threshold(20_000, 5, 20)
+
+
 def _announce(headline: str, app: App, node: Node) -> None:
     note(headline)
     note(f"  agents    {', '.join(dict.fromkeys(agent.name for agent in app._agents))}")
@@ -150,6 +158,7 @@ class _Server(uvicorn.Server):
         assert sockets
         node = await self._running.enter_async_context(self._app._start(self._settings))
         await super().startup(sockets)
+        _tune_the_collector()
         host, port = sockets[0].getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         _announce(f"Threadline is serving on {url}", self._app, node)

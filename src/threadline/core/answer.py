@@ -39,6 +39,11 @@ class Answer:
                     self._parts.pop(part_id, None)
                     self._chunks.pop(part_id, None)
 
+    def copy(self) -> "Answer":
+        other = Answer(self.parts())
+        other._has_hole = self._has_hole
+        return other
+
     def parts(self) -> list[Part]:
         for part_id, chunks in self._chunks.items():
             chunks[:] = ["".join(chunks)]

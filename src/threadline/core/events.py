@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import count, repeat
 from typing import Any, Literal
 
 import msgspec
@@ -232,9 +233,29 @@ KnownEvent = (
     | ThreadDeleted
 )
 _CLASS_BY_TYPE: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in KnownEvent.__args__}
+_DELTA_START = b'{"type":"part.delta",'
 _decoder = msgspec.json.Decoder(KnownEvent)
 
 encode_events = msgspec.json.Encoder().encode_lines
+
+
+class _Delta(Struct, tag="part.delta", gc=False):
+    """A `PartDelta` that can be made from positional arguments, and so without running any Python."""
+
+    seq: int
+    run_id: str
+    run_seq: int
+    part_id: str
+    delta: str
+
+
+def encode_deltas(seq: int, run_id: str, run_seq: int, part_id: str, texts: Sequence[str]) -> bytes:
+    """The same bytes as `encode_events` gives. The numbers are those of the first."""
+    return encode_events(list(map(_Delta, count(seq), repeat(run_id), count(run_seq), repeat(part_id), texts)))
+
+
+def are_all_deltas(lines: bytes, line_count: int) -> bool:
+    return lines.startswith(_DELTA_START) and lines.count(b"\n" + _DELTA_START) == line_count - 1
 
 
 def decode_events(lines: bytes) -> Sequence[Event]:

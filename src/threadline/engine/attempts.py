@@ -3,7 +3,8 @@
 Each can be repeated safely, because a commit that seemed to fail may have happened.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from msgspec import Struct
@@ -16,13 +17,22 @@ from threadline.core.steps import Step
 from threadline.core.thread import LiveRun
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.engine.run_streams import StreamWrite, write_for_run
-from threadline.engine.state import log_name, pen_of
+from threadline.engine.state import Draft, log_name, pen_of
 from threadline.log.change import Change
 from threadline.store import journal, messages, schedules
 
 # A rule to apply under the thread's lock, in its place among an attempt's events.
 Action = Callable[[Schedule, Decision], None]
-Item = e.Event | Step | StreamWrite | Action
+
+
+class Text(Struct, gc=False):
+    """Consecutive deltas of one part. Each becomes an event."""
+
+    part_id: str
+    deltas: list[str]
+
+
+Item = e.Event | Text | Step | StreamWrite | Action
 
 
 class Claim(Struct):
@@ -33,6 +43,7 @@ class Claim(Struct):
     input: Message
     elapsed_seconds: float
     resume_reason: e.ResumeReason | None
+    draft: Draft  # Kept up as the attempt writes, so that ending the run need not read its whole log back.
     steps: list[Step] = []
     marks: list[bytes] = []
     parts: list[Part] = []
@@ -42,7 +53,6 @@ class Claim(Struct):
 class Batch(Struct, gc=False):
     number: int
     items: list[Item]
-    only_deltas: bool
     marks: list[bytes]
 
 
@@ -64,7 +74,7 @@ class Attempts:
                 return None
             message = await messages.load(transaction, thread_id, run.record.input_id)
             assert message
-            claim = Claim(token, run, message, schedule.elapsed_seconds, schedule.resume_reason)
+            claim = Claim(token, run, message, schedule.elapsed_seconds, schedule.resume_reason, locked.draft)
             if run.record.attempt > 1:
                 await _prepare_replay(locked, claim)
             await locked.save()
@@ -72,29 +82,32 @@ class Attempts:
 
         return await self._commits.commit(thread_id, work)
 
-    async def write(self, thread_id: str, token: str, batch: Batch) -> bool:
-        """Commits a batch, once. Returns whether the token still holds the run afterwards."""
+    def write(self, claim: Claim, batch: Batch) -> Awaitable[bool]:
+        """Commits a batch, once. Gives whether the claim still holds the run afterwards."""
 
         async def work(change: Change) -> bool:
             # Checked under the lock, so no write can land after the commit that revokes its token.
             pen = pen_of(change.stream)
-            if pen.token != token:
+            if pen.token != claim.token:
                 return False
             stream = change.touch()
             if pen.batch >= batch.number:
                 return True
-            if not batch.only_deltas:
-                return await self._apply(await self._commits.load(change, thread_id), token, batch)
-            skew = stream.tail.position - pen.run_seq
-            delta: e.PartDelta
-            for run_seq, delta in enumerate(batch.items, start=pen.run_seq + 1):  # type: ignore[assignment]
-                delta.seq, delta.run_seq = run_seq + skew, run_seq
-            change.append(e.encode_events(batch.items), len(batch.items))
-            pen.batch, pen.run_seq = batch.number, pen.run_seq + len(batch.items)
+            text = batch.items[0]
+            if len(batch.items) > 1 or type(text) is not Text:
+                return await self._apply(await self._commits.load(change, thread_id), claim, batch)
+            # Nothing but text, which is most batches. It touches only the log.
+            if claim.draft.position != stream.tail.position:
+                await claim.draft.catch_up(change.transaction, stream)
+            seq, count = stream.tail.position + 1, len(text.deltas)
+            change.append(e.encode_deltas(seq, claim.run.id, pen.run_seq + 1, text.part_id, text.deltas), count)
+            pen.batch, pen.run_seq = batch.number, pen.run_seq + count
             stream.writer = msgspec.json.encode(pen)
+            change.after_commit = functools.partial(_extend, claim.draft, text)
             return True
 
-        return await self._commits.log.commit(log_name(thread_id), work)
+        thread_id = claim.run.record.thread_id
+        return self._commits.log.commit(log_name(thread_id), work)
 
     async def recover(self, thread_id: str, token: str, asker: str) -> None:
         """Takes a run from the attempt that holds `token`, if its worker is dead or is the `asker` and has lost it."""
@@ -141,10 +154,13 @@ class Attempts:
 
         await self._commits.commit(thread_id, work)
 
-    async def _apply(self, locked: ThreadChange, token: str, batch: Batch) -> bool:
-        run, steps = locked.thread.active, []
+    async def _apply(self, locked: ThreadChange, claim: Claim, batch: Batch) -> bool:
+        run, steps, locked.draft = locked.thread.active, [], claim.draft
         for item in batch.items:
-            if isinstance(item, e.Event):
+            if isinstance(item, Text):
+                for delta in item.deltas:
+                    locked.decision.emit(e.PartDelta(run_id=claim.run.id, part_id=item.part_id, delta=delta))
+            elif isinstance(item, e.Event):
                 locked.decision.emit(item)
             elif isinstance(item, Step):
                 steps.append(item)
@@ -161,7 +177,12 @@ class Attempts:
             journal.save_marks(locked.change.writes, locked.thread.id, batch.marks)
         locked.pen.batch = batch.number
         await locked.save()
-        return locked.row.schedule.token == token
+        return locked.row.schedule.token == claim.token
+
+
+def _extend(draft: Draft, text: Text) -> None:
+    draft.answer.apply([e.PartDelta(part_id=text.part_id, delta="".join(text.deltas))])
+    draft.position += len(text.deltas)
 
 
 async def _prepare_replay(locked: ThreadChange, claim: Claim) -> None:

@@ -14,7 +14,7 @@ from threadline.core.events import RequestClosed, RunFinished, RunSpawned, RunWa
 from threadline.core.schedule import Schedule
 from threadline.core.signals import DeleteChild
 from threadline.core.thread import Thread
-from threadline.engine.state import Pen, fold_answer, load_row, log_name, pen_of, run_stream_name
+from threadline.engine.state import Draft, Pen, load_row, log_name, pen_of, run_stream_name
 from threadline.log.change import Change
 from threadline.log.commits import Log
 from threadline.store import files, journal, messages, notices, runs, signals, threads, writable
@@ -44,12 +44,12 @@ class ThreadChange:
         self.pen = pen_of(change.stream)
         # Time comes first so that new ids sit together in an index. Nothing reads an order from them.
         self.decision = Decision(row.thread, change.now, f"{int(change.now * 1000):011x}{secrets.token_hex(6)}")
-        self._started_seq = row.thread.active.started_seq if row.thread.active else 0
+        self.draft = Draft(row.thread.active.started_seq if row.thread.active else 0)
         self._commits = commits
 
     async def answer(self) -> Answer:
         """The answer of the run that was active when the lock was taken."""
-        answer = await fold_answer(self.transaction, self.change.touch(), self._started_seq)
+        answer = (await self.draft.catch_up(self.transaction, self.change.touch())).copy()
         answer.apply(self.decision.events)
         return answer
 

@@ -12,6 +12,7 @@ from threadline.core.decide import Facts, decide
 from threadline.core.errors import ThreadlineError, thread_not_found
 from threadline.core.limits import Limits, check_id
 from threadline.core.signals import StartChild
+from threadline.core.thread import Thread
 from threadline.engine.change import ThreadChange, ThreadCommits
 from threadline.engine.files import find_attachments
 from threadline.engine.quotas import Quotas
@@ -92,6 +93,10 @@ class Commands:
         fingerprint = c.fingerprint(command)
 
         async def work(locked: ThreadChange) -> _Answer:
+            if known.new_run_id and locked.row.owner != (user or ""):
+                raise ThreadlineError(
+                    "run_not_found", f"The id {known.new_run_id!r} is not yours to use. Choose another."
+                )
             check_access(locked.row, user)
             if stored := await threads.load_receipt(locked.transaction, thread_id, command.id):
                 # A write makes this answer wait for a synchronous standby, as the first may not have.
@@ -119,8 +124,9 @@ class Commands:
             raise thread_not_found(thread_id)
         await _look_up(locked, command, facts)
         self._check_agent(command, facts)
-        starts_a_run = locked.thread.active is None and isinstance(command, c.Send | c.Regenerate | c.RewriteMessage)
-        if starts_a_run and locked.row.owner and facts.parent is None:  # To refuse a child would fail its parent.
+        if (
+            _would_start_a_run(locked.thread, command) and locked.row.owner and facts.parent is None
+        ):  # To refuse a child would fail its parent.
             await self._quotas.start_run(locked.transaction, locked.row.owner)
         parts = isinstance(command, c.Send | c.EditQueued | c.RewriteMessage) and command.parts
         attachments = await find_attachments(locked, msgspec.to_builtins(parts), facts.user) if parts else []
@@ -144,6 +150,12 @@ class Commands:
         if name is not None and name not in self._catalog.names:
             known = ", ".join(self._catalog.names)
             raise ThreadlineError("unknown_agent", f"There is no agent {name[:128]!r}. This server has: {known}.")
+
+
+def _would_start_a_run(thread: Thread, command: c.Command) -> bool:
+    if isinstance(command, c.ReleaseQueue | c.Promote):
+        return thread.active is None and bool(thread.queue)
+    return thread.active is None and isinstance(command, c.Send | c.Regenerate | c.RewriteMessage)
 
 
 async def _look_up(locked: ThreadChange, command: c.Command, facts: Facts) -> None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from threadline.core.commands import thread_of_run
 from threadline.core.errors import ThreadlineError, thread_deleted
+from threadline.core.events import are_all_deltas
 from threadline.core.thread import RunRecord
 from threadline.engine.state import log_name, open_run, open_thread
 from threadline.log.commits import shutting_down
@@ -62,6 +63,10 @@ class RunReader(ThreadReader):
         return Page(data, start, page.stop, page.up_to_date, page.closed)
 
     def _narrow(self, page: Page) -> bytes:
+        if self._last_seq is None and are_all_deltas(page.data, page.stop.position - page.start.position):
+            # Only an event of another type can change which run is writing.
+            [first] = _decode_headings(page.data[: page.data.index(b"\n")])
+            return page.data if first.run_id == self._run_id else b""
         headings = _decode_headings(page.data)
         ours = [heading for heading in headings if heading.run_id == self._run_id]
         if ours and ours[-1].type == "run.finished":

@@ -92,16 +92,27 @@ async def open_run(transaction: Transaction, run_id: str, user: str | None) -> t
     raise run_not_found(run_id)
 
 
+class Draft:
+    """The active run's answer as of a position in the log. It is stored only as events until the run ends."""
+
+    def __init__(self, started_seq: int) -> None:
+        self.answer = Answer()
+        self.position = self._started_seq = started_seq
+
+    async def catch_up(self, transaction: Transaction, stream: Stream) -> Answer:
+        if self.position > stream.tail.position:  # A failover has lost the end of the log.
+            self.answer, self.position = Answer(), self._started_seq
+        while self.position < stream.tail.position:
+            lines, reached = await read_what_remains(transaction, stream, self.position)
+            if lines:
+                self.answer.apply(decode_events(lines))
+            else:
+                self.answer.note_hole(self.position + 1, reached)
+            self.position = reached
+            if reached < stream.tail.position:
+                await asyncio.sleep(0)  # A very long answer must not hold up everyone else.
+        return self.answer
+
+
 async def fold_answer(transaction: Transaction, stream: Stream, started_seq: int) -> Answer:
-    """The active run's answer so far. It is stored only as events until the run ends."""
-    answer, position = Answer(), started_seq
-    while position < stream.tail.position:
-        if position > started_seq:
-            await asyncio.sleep(0)  # A very long answer must not hold up everyone else.
-        first_seq = position + 1
-        lines, position = await read_what_remains(transaction, stream, position)
-        if lines:
-            answer.apply(decode_events(lines))
-        else:
-            answer.note_hole(first_seq, position)
-    return answer
+    return await Draft(started_seq).catch_up(transaction, stream)

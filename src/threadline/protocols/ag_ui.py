@@ -62,10 +62,15 @@ async def accept(session: Session, agent: str, body: Any, url_of: Callable[[Part
         raise ThreadlineError("empty_message", "`messages` has no message from the user.")
     run_id, seq = await _answer_requests(session, post)
     is_new = False
-    if last and (run_id is None or not await session.has_message(thread_id, turns.stored_id(last.id))):
+    if last and (run_id is None or await turns.is_missing(session, thread_id, last.id)):
         context = {name: body[name] for name in ("state", "tools", "context", "forwardedProps") if body.get(name)}
         parts = await _stored_parts(session, last.content)
         order = {"agent": agent, "context": context or None}
+        for earlier in turns.convert(turns.unanswered(body["messages"]), list[_Message]):
+            if await turns.is_missing(session, thread_id, earlier.id):
+                await turns.take_turn(
+                    session, thread_id, earlier.id, await _stored_parts(session, earlier.content), order
+                )
         (run_id, is_new), seq = await turns.take_turn(session, thread_id, last.id, parts, order), 0
     if run_id is None:
         raise ThreadlineError("request_not_found", "`resume` names no interrupt that is open.")
@@ -81,7 +86,7 @@ async def accept(session: Session, agent: str, body: Any, url_of: Callable[[Part
 def ag_ui_messages(message: Message, url_of: Callable[[Part], str]) -> list[dict[str, Any]]:
     if message.role == "assistant":
         return [converted for part in message.parts for converted in _part_as_messages(part)]
-    if all(part["type"] == "text" for part in message.parts):
+    if [part["type"] for part in message.parts] == ["text"]:
         return [{"id": message.id, "role": "user", "content": message.text}]
     return [{"id": message.id, "role": "user", "content": [_content(part, url_of) for part in message.parts]}]
 

@@ -20,7 +20,6 @@ from threadline.protocols import turns
 from threadline.protocols.feed import CannotContinue, Feed, standing
 
 Chunk = dict[str, Any]
-_ENDED = ("output-available", "output-error", "output-denied")
 _RECENTLY = timedelta(seconds=60)
 
 
@@ -69,6 +68,10 @@ async def accept(session: Session, agent: str, body: Any) -> tuple[str, "Project
     parts = [await _stored_part(session, part) for part in last.parts]
     extra = {name: value for name, value in body.items() if name not in (*ChatPost.__struct_fields__, "messageId")}
     order = {"agent": agent, "context": extra or None}
+    for raw in turns.unanswered(post.messages):
+        if await turns.is_missing(session, thread_id, (earlier := turns.convert(raw, _UiMessage)).id):
+            missed = [await _stored_part(session, part) for part in earlier.parts]
+            await turns.take_turn(session, thread_id, earlier.id, missed, order)
     turn = await turns.take_turn(session, thread_id, last.id, parts, order, again=post.trigger == "regenerate-message")
     return turn.run_id, Projection()
 
@@ -99,10 +102,10 @@ class Projection:
 
     def __init__(self, seen: Iterable[_UiPart] = ()) -> None:
         self._to_skip: Counter[str] = Counter()
-        self._calls: dict[str, str | None] = {}  # What the client knows of each call: its state.
+        self._calls: set[str] = set()  # Those that the client knows of.
         for part in seen:
             if part.tool_call_id:
-                self._calls[part.tool_call_id] = part.state
+                self._calls.add(part.tool_call_id)
             else:
                 self._to_skip[part.type] += 1 if part.type.startswith("data-") else len(part.text)
         self._started: dict[str, e.PartStarted] = {}
@@ -163,7 +166,7 @@ class Projection:
     def _call(self, call_id: str, name: str | None, arguments: Any, *, by_client: bool = False) -> Iterator[Chunk]:
         """Unless a call is marked as executed here, the client tries to execute it."""
         if call_id not in self._calls:
-            self._calls[call_id] = "input-available"
+            self._calls.add(call_id)
             chunk = {"type": "tool-input-available", "toolCallId": call_id, "toolName": name, "input": arguments}
             yield chunk if by_client else chunk | {"providerExecuted": True}
 
@@ -179,14 +182,16 @@ class Projection:
                 yield {"type": "tool-approval-request", "approvalId": request.request_id, "toolCallId": call_id}
 
     def _result(self, call_id: str, status: e.ToolEnding | None, result: Any) -> Iterator[Chunk]:
-        if self._calls.get(call_id) in (None, *_ENDED):
+        """The client's own results are sent back as the server's. It would otherwise post them again and again."""
+        if call_id not in self._calls:
             return
+        call = {"toolCallId": call_id, "providerExecuted": True}
         if status == "completed":
-            yield {"type": "tool-output-available", "toolCallId": call_id, "output": result}
+            yield {"type": "tool-output-available", **call, "output": result}
         elif status == "denied":
             yield {"type": "tool-output-denied", "toolCallId": call_id}
         else:
-            yield {"type": "tool-output-error", "toolCallId": call_id, "errorText": result or "It was not answered."}
+            yield {"type": "tool-output-error", **call, "errorText": result or "It was not answered."}
 
 
 def _last(ending: e.RunFinished | None) -> Chunk:

@@ -65,7 +65,7 @@ async def create_response(session: Session, create: Create, key: str | None) -> 
     unique = turns.digest(session.user, key) if key else uuid.uuid4().hex
     message_id = f"msg_{turns.digest(unique, create.model, parts, create.metadata, create.previous_response_id)}"
     command: dict[str, Any] = {"id": f"response:{unique}", "agent": create.model, "parts": parts}
-    command |= {"context": create.metadata, "type": "send", "message_id": message_id, "if_busy": "queue"}
+    command |= {"context": create.metadata or {}, "type": "send", "message_id": message_id, "if_busy": "queue"}
     if not create.previous_response_id:
         named = create.conversation.id if isinstance(create.conversation, _Conversation) else create.conversation
         return await turns.submit(session, named or f"conv_{unique}", **command)
@@ -112,6 +112,8 @@ async def _parts(session: Session, given: str | list[dict[str, Any]]) -> list[Pa
         raise _unsupported("input", "It may hold only the user's messages. For history, use `conversation`.")
     parts: list[Part] = []
     for item in turns.convert(items, list[_Input]):
+        if parts:
+            parts.append({"type": "text", "text": "\n\n"})
         for content in [_InputContent("input_text", item.content)] if isinstance(item.content, str) else item.content:
             if content.type == "input_text":
                 parts.append({"type": "text", "text": content.text})

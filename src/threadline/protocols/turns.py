@@ -3,6 +3,7 @@
 import base64
 import binascii
 import hashlib
+import itertools
 import re
 from typing import Any, NamedTuple, TypeVar
 
@@ -63,6 +64,21 @@ def stored_id(client_id: str) -> str:
     return base if re.fullmatch(r"[A-Za-z0-9][\w.:-]{0,99}", base, re.ASCII) else digest(client_id)
 
 
+def unanswered(messages: list[Any]) -> list[Any]:
+    """The user's messages just ahead of the last. One whose post failed is still among them."""
+    users = itertools.takewhile(lambda each: isinstance(each, dict) and each.get("role") == "user", reversed(messages))
+    return list(users)[:0:-1]
+
+
+async def is_missing(session: Session, thread_id: str, client_id: str) -> bool:
+    try:
+        return not await session.has_message(thread_id, stored_id(client_id))
+    except ThreadlineError as error:
+        if error.code != "thread_not_found":
+            raise
+        return True
+
+
 async def take_turn(
     session: Session, thread_id: str, client_id: str, parts: list[Part], order: dict[str, Any], *, again: bool = False
 ) -> Turn:
@@ -80,7 +96,7 @@ async def take_turn(
     if (index := _find(branch, base)) is None:
         command = {"type": "send", "id": f"send:{digest(base, parts)}", "message_id": base, "if_busy": "interrupt"}
         command["parts"] = parts
-    elif (stored := branch[index]).parts != parts:
+    elif _gist((stored := branch[index]).parts) != _gist(parts):
         edit = digest(stored.id, parts)
         command = {"type": "rewrite_message", "id": f"edit:{edit}", "message_id": stored.id, "parts": parts}
         command["new_message_id"] = f"{base}:edit-{edit[:12]}"
@@ -115,6 +131,14 @@ async def file_part(session: Session, url: str, media_type: str | None = None, n
         raise ThreadlineError("invalid_command", "An attachment must be a base64 data: URL, or one under /v1/files.")
     part = {"type": "file", "sha256": sha256, "media_type": media_type or "application/octet-stream"}
     return part | {"name": name} if name else part
+
+
+def _gist(parts: list[Part]) -> list[str]:
+    """What is left of a message after a round trip through any of the protocols."""
+    return [
+        part["text"] if "text" in part else part.get("sha256") or msgspec.json.encode(part["data"]).decode()
+        for part in parts
+    ]
 
 
 def _find(branch: list[Message], base: str) -> int | None:

@@ -11,11 +11,11 @@ from typing import Any
 from threadline import telemetry
 from threadline.core.decision import Decision
 from threadline.core.errors import RunFailed
-from threadline.core.events import PartDelta, RunError
+from threadline.core.events import RunError
 from threadline.core.limits import as_text
 from threadline.core.schedule import UNWIND_GRACE_SECONDS, Schedule
 from threadline.engine import Engine
-from threadline.engine.attempts import Action, Claim
+from threadline.engine.attempts import Action, Claim, Text
 from threadline.runtime.agent import Agent, Agents
 from threadline.runtime.branches import current_scope
 from threadline.runtime.buffer import Buffer
@@ -38,6 +38,7 @@ class Attempt:
         self, engine: Engine, agents: Agents, agent: Agent, claim: Claim, crash_plan: CrashPlan | None
     ) -> None:
         self.token = claim.token
+        self._claim = claim
         self._engine = engine
         self._agent = agent
         self._crash_plan = crash_plan
@@ -114,9 +115,9 @@ class Attempt:
 
     async def _commit(self) -> bool:
         batch = self._buffer.take()
-        held = await persistently(lambda: self._engine.attempts.write(self._run.thread_id, self.token, batch))
+        held = await persistently(lambda: self._engine.attempts.write(self._claim, batch))
         self._active_at = self._loop.time()
-        if self._awaits_first_text and any(type(item) is PartDelta for item in batch.items):
+        if self._awaits_first_text and any(type(item) is Text for item in batch.items):
             self._awaits_first_text = False
             telemetry.FIRST_TOKEN.labels(self._agent.name).observe(self._active_at - self._began_at)
         if held:

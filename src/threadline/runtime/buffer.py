@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import Callable
 from typing import NoReturn
 
-from threadline.core.events import PartDelta
-from threadline.engine.attempts import Batch, Item
+from threadline.engine.attempts import Batch, Item, Text
 from threadline.engine.run_streams import StreamWrite
 
-_MAX_ITEMS = 256
-_MAX_SIZE = 256 * 1024
-_MESSAGE_OVERHEAD = 256
+_CAPACITY = 64 * 1024
+_OVERHEAD = 192  # Each event counts for this much besides its content.
 
 
 class Buffer:
@@ -18,11 +16,11 @@ class Buffer:
 
     def __init__(self, notify: Callable[[], None]) -> None:
         self.closed = False
+        self.free = _CAPACITY  # A writer must wait for `room` unless this is above zero.
         self.notify = notify  # Wakes the attempt.
         self.marks: list[bytes] = []  # They commit with the items that they stand for.
         self._items: list[Item] = []
-        self._size = 0
-        self._only_deltas = True
+        self._text: Text | None = None  # The last item, while more deltas can join it.
         self._taken = 0
         self._committed = 0
         self._progress = asyncio.Event()
@@ -36,27 +34,34 @@ class Buffer:
         return not self._items and self._committed == self._taken
 
     def add(self, item: Item, size: int = 0) -> None:
-        self._only_deltas = False
-        self._append(item, size)
+        if self.closed:
+            return
+        if not self._items:
+            self.notify()
+        self._items.append(item)
+        self._text = item if type(item) is Text else None
+        self.free -= size + _OVERHEAD
 
     def add_message(self, name: str, line: bytes) -> None:
         """Consecutive messages for one stream travel as one item."""
         last = self._items[-1] if self._items else None
         if isinstance(last, StreamWrite) and last.name == name and not self.closed:
             last.lines.append(line)
+            self.free -= len(line) + _OVERHEAD
         else:
-            self.add(StreamWrite(name, [line]))
-        self._size += len(line) + _MESSAGE_OVERHEAD
+            self.add(StreamWrite(name, [line]), len(line))
 
-    def add_delta(self, delta: PartDelta) -> None:
-        self._append(delta, len(delta.delta))
-
-    @property
-    def must_wait(self) -> bool:
-        return self.closed or len(self._items) >= _MAX_ITEMS or self._size >= _MAX_SIZE
+    def add_delta(self, part_id: str, delta: str) -> None:
+        """So do consecutive deltas of one part."""
+        text = self._text
+        if text is not None and text.part_id is part_id:
+            text.deltas.append(delta)
+            self.free -= len(delta) + _OVERHEAD
+        else:
+            self.add(Text(part_id, [delta]), len(delta))
 
     async def room(self) -> None:
-        while self.must_wait:
+        while self.free <= 0:
             await self._next_progress()
 
     async def committed(self) -> None:
@@ -71,8 +76,11 @@ class Buffer:
 
     def take(self) -> Batch:
         self._taken += 1
-        batch = Batch(self._taken, self._items, self._only_deltas, self.marks)
-        self._items, self._size, self._only_deltas, self.marks = [], 0, True, []
+        batch = Batch(self._taken, self._items, self.marks)
+        self._items, self._text, self.marks = [], None, []
+        if not self.closed:
+            self.free = _CAPACITY
+            self._announce()  # The next batch fills while this one is on its way to the disk.
         return batch
 
     def confirm(self, batch: Batch) -> None:
@@ -80,16 +88,8 @@ class Buffer:
         self._announce()
 
     def close(self) -> None:
-        self.closed = True
+        self.closed, self.free, self._text = True, 0, None
         self._announce()
-
-    def _append(self, item: Item, size: int) -> None:
-        if self.closed:
-            return
-        if not self._items:
-            self.notify()
-        self._items.append(item)
-        self._size += size
 
     def _announce(self) -> None:
         self._progress.set()

@@ -41,7 +41,7 @@ class Journal:
         self.run_id = claim.run.id
         self.buffer = buffer
         self.limits = limits
-        self._room_bytes = limits.output_bytes - sum(len(part.get("text", "")) for part in claim.parts)
+        self.room_bytes = limits.output_bytes - sum(len(part.get("text", "")) for part in claim.parts)
         self.branches = Branches(_expected_output(claim), on_change, self.end_part)
         self.kept_steering = {place: ids for step in claim.steps for place, ids in step.steering.items()}
         self._fail = fail
@@ -60,8 +60,8 @@ class Journal:
 
     def spend(self, size: int) -> None:
         """Fails the run before it writes past its limit."""
-        self._room_bytes -= size
-        if self._room_bytes < 0:
+        self.room_bytes -= size
+        if self.room_bytes < 0:
             self._fail(e.RunError("output_limit", f"The run wrote too much: {self.limits.describe('output_bytes')}."))
             raise asyncio.CancelledError
 

@@ -6,7 +6,7 @@ import msgspec
 
 from threadline.core import events as e
 from threadline.core.limits import as_text
-from threadline.runtime.branches import Scope
+from threadline.runtime.branches import Scope, current_scope
 from threadline.runtime.journal import Journal
 
 
@@ -20,22 +20,29 @@ class Output:
         self._short_length = journal.limits.event_bytes // 8  # No text this short is too long as JSON.
 
     def add_text(self, kind: str, text: str) -> None:
-        if type(text) is not str or not text.isascii():
-            if not isinstance(text, str):
-                raise TypeError(f"An answer's text must be a string, not {type(text).__name__}. Use run.emit for data.")
-            text = as_text(text)
-        if len(text) > self._short_length:
-            self._journal.as_json(text, "The text of one write")
-        scope = self._journal.branches.current()
+        """This runs for every token, so the usual case makes as few calls as it can."""
+        if type(text) is not str:
+            text = _as_str(text)
+        journal, scope = self._journal, current_scope.get()
+        if scope is None or scope.branches is not journal.branches:
+            scope = journal.branches.root
         if scope.expected:
-            text = self._match_text(scope, kind, text)
-        if not text:
+            text = self._match_text(scope, kind, as_text(text))
+        size = len(text)
+        if not text.isascii():
+            size = len(encoded := text.encode(errors="replace"))
+            text = encoded.decode()
+        if size > self._short_length:
+            journal.as_json(text, "The text of one write")
+        if not size:
             return
         if scope.open_kind != kind:
             scope.open_part_id = self._start_part(scope, kind)
             scope.open_kind = kind
-        self._journal.spend(len(text) if text.isascii() else len(text.encode()))
-        self._buffer.add_delta(e.PartDelta(run_id=self._run_id, part_id=scope.open_part_id, delta=text))
+        journal.room_bytes -= size
+        if journal.room_bytes < 0:
+            journal.spend(0)
+        self._buffer.add_delta(scope.open_part_id, text)
 
     def add_data(self, name: str, data: Any) -> None:
         if not isinstance(name, str):
@@ -73,3 +80,9 @@ class Output:
             if part["matched"] == len(part["text"]):
                 scope.expected.popleft()
         return text
+
+
+def _as_str(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"An answer's text must be a string, not {type(text).__name__}. Use run.emit for data.")
+    return as_text(text)

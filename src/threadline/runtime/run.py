@@ -75,7 +75,7 @@ class Run:
 
     async def write(self, text: str) -> None:
         """Adds text to the answer, as `yield` does."""
-        if self._buffer.must_wait:
+        if self._buffer.free <= 0:
             await self._buffer.room()
         self._output.add_text("text", text)
 

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import inspect
+import json
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -74,7 +75,7 @@ class _JwtVerifier:
             raise token_expired() from None
         except jwt.InvalidAudienceError:
             raise _unauthenticated("The token's audience is not the server's --jwt-audience.") from None
-        except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError) as error:
+        except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError, json.JSONDecodeError) as error:
             _logger.warning("The keys at --jwks-url cannot be had: %s", error)
             raise ThreadlineError("keys_unavailable", "The server cannot fetch its keys. Send this again.") from None
         except (jwt.PyJWTError, OverflowError) as error:

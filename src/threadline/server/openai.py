@@ -1,21 +1,26 @@
 """The handlers for OpenAI's Responses API."""
 
 import uuid
+from contextlib import suppress
 
-from starlette.requests import Request
+import msgspec
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from threadline.core.commands import Cancel
-from threadline.core.errors import message_not_found
+from threadline.core.errors import ThreadlineError, message_not_found
 from threadline.core.thread import RunRecord
 from threadline.engine.session import Session
 from threadline.protocols import openai_events, openai_requests, turns
 from threadline.protocols.feed import Feed
 from threadline.server import requests
 from threadline.server.projections import ProjectedResponse
+from threadline.server.reading import UNBUFFERED
 from threadline.server.responses import json_response
 from threadline.store.streams import START
+
+_STREAMED_JSON = [(b"content-type", b"application/json"), *UNBUFFERED]
 
 
 async def create_response(request: Request, session: Session) -> Response:
@@ -96,12 +101,25 @@ class _Whole(Response):
         self._to_the_end = to_the_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await self._send(send)
+
+    async def _send(self, send: Send) -> None:
         session, run = self._session, self._run
         async with requests.while_connected(self._request), session.follow_run(run.id, START) as reader:
             feed = Feed(session, run.thread_id, reader, self._request.app.state.settings.long_poll_seconds)
             await feed.past()
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAMED_JSON})
             if self._to_the_end:
-                async for _ in feed.live(until_asked=False):
-                    pass
+                await _keep_alive_until_the_end(feed, send)
         whole = openai_events.response(run, feed.answer.parts(), feed.ending, is_queued=run.status == "queued")
-        await json_response(whole)(scope, receive, send)
+        await send({"type": "http.response.body", "body": msgspec.json.encode(whole)})
+
+
+async def _keep_alive_until_the_end(feed: Feed, send: Send) -> None:
+    """The SDK would answer a proxy's timeout, or an error, by starting a second run. So the proxy is sent spaces, and
+    at a shutdown the response is given as it stands.
+    """
+    with suppress(ThreadlineError):
+        async for _ in feed.live(until_asked=False):
+            await send({"type": "http.response.body", "body": b" ", "more_body": True})

@@ -4,10 +4,25 @@ import functools
 import ipaddress
 import re
 
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 
 from threadline.core.errors import ThreadlineError
 from threadline.settings import Access
+
+_EXPOSED_HEADERS = [
+    *(f"stream-{name}" for name in ("next-offset", "up-to-date", "closed", "cursor", "ttl", "expires-at")),
+    *(f"producer-{name}" for name in ("epoch", "seq", "expected-seq", "received-seq")),
+    *("stream-sse-data-encoding", "etag", "location", "retry-after", "x-should-retry"),
+]
+
+
+def cors(access: Access) -> list[Middleware]:
+    if not (origins := access.cors_origins):
+        return []
+    anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": _EXPOSED_HEADERS}
+    return [Middleware(CORSMiddleware, origins, allow_credentials="*" not in origins, **anything)]  # type: ignore[arg-type]
 
 
 def check_origin(connection: HTTPConnection, access: Access, *, is_authenticated: bool) -> None:
@@ -21,10 +36,14 @@ def check_origin(connection: HTTPConnection, access: Access, *, is_authenticated
                 f"This server has no authentication, so it answers only as localhost, not as {host[:100]!r}. "
                 "Give it --token, --jwt-secret or --jwks-url, or else --allow-unauthenticated.",
             )
-    if origin is not None and origin.partition("://")[2] != host and not {"*", origin} & set(access.cors_origins):
+    if origin is None or origin.partition("://")[2] == host or origin in access.cors_origins:
+        return
+    if "*" not in access.cors_origins:
         raise ThreadlineError(
             "foreign_origin", f"Pages from {origin[:100]!r} are not let in. Serve with --cors-origin to allow them."
         )
+    # Any page may come in, but not as the user whose browser it is in.
+    connection.scope["headers"][:] = [header for header in connection.scope["headers"] if header[0] != b"cookie"]
 
 
 @functools.lru_cache(maxsize=16)

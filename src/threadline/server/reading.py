@@ -30,12 +30,12 @@ Opener = Callable[[Session, Mapping[str, str], Start, float], AbstractAsyncConte
 _CURSOR_EPOCH_SECONDS = 1728432000
 _CURSOR_INTERVAL_SECONDS = 20
 _OUTAGE_PAUSE_SECONDS = 0.5
-SSE_HEADERS = [
-    (b"content-type", b"text/event-stream"),
+UNBUFFERED = [
     (b"cache-control", b"no-cache, no-store, no-transform"),
     (b"x-accel-buffering", b"no"),
     (b"x-content-type-options", b"nosniff"),
 ]
+SSE_HEADERS = [(b"content-type", b"text/event-stream"), *UNBUFFERED]
 
 
 class StreamResponse(Response):

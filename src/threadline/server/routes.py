@@ -6,8 +6,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from starlette.applications import Starlette
-from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute, compile_path
@@ -21,7 +19,7 @@ from threadline.log.readers import Reader
 from threadline.server import chats, console, files, openai, operations, requests, streams, threads
 from threadline.server.admission import Admission
 from threadline.server.auth import Authenticate, Authenticator
-from threadline.server.origins import check_origin
+from threadline.server.origins import check_origin, cors
 from threadline.server.reading import Opener, StreamResponse
 from threadline.server.responses import ERROR_HANDLERS, json_response, problem_response
 from threadline.server.socket import Connection
@@ -83,9 +81,7 @@ class Api:
             Route("/readyz", operations.Readiness(engine.log).answer),
             Route("/openapi.json", _openapi),
         ]
-        origins = settings.access.cors_origins
-        cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])
-        self.asgi = Starlette(routes=routes, middleware=[cors] if origins else [], exception_handlers=ERROR_HANDLERS)
+        self.asgi = Starlette(routes=routes, middleware=cors(settings.access), exception_handlers=ERROR_HANDLERS)
         self.asgi.state.settings = settings
         self.asgi.router.redirect_slashes = False
 

@@ -1,0 +1,14 @@
+"""uv run --group benchmarks python -m benchmarks [NAME...]"""
+
+import importlib
+import sys
+
+import uvloop
+
+NAMES = ("compare", "burst", "latency", "recovery", "scale", "console")
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"There is no benchmark {unknown.pop()!r}. There are: {', '.join(NAMES)}.")
+for name in sys.argv[1:] or NAMES:
+    print(f"\n== {name}", flush=True)
+    uvloop.run(importlib.import_module(f"benchmarks.{name}").main())

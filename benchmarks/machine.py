@@ -1,0 +1,58 @@
+"""Processes to measure, what Linux says that they use, and figures with their spread."""
+
+import contextlib
+import os
+import re
+import statistics
+import tempfile
+from pathlib import Path
+
+from tests.support.postgres import Cluster
+from tests.support.servers import Processes
+
+AGENTS = "benchmarks.agents:app"
+
+
+@contextlib.asynccontextmanager
+async def new_processes():
+    with tempfile.TemporaryDirectory() as folder:
+        processes = Processes(Path(folder))
+        try:
+            yield processes
+        finally:
+            await processes.close()
+
+
+@contextlib.contextmanager
+def new_cluster():
+    cluster = Cluster()
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.remove()
+
+
+def cpu_seconds(pid):
+    """Of a process and its children."""
+    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return ticks / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
+
+
+def memory_bytes(pid, field="VmRSS"):
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+
+
+def percentile(values, rank):
+    return statistics.quantiles(values, n=100, method="inclusive")[rank - 1]
+
+
+def spread(values, form=",.0f"):
+    """The median, then the least and the greatest."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def report_times(name, seconds):
+    figures = {"median": percentile(seconds, 50), "p99": percentile(seconds, 99), "max": max(seconds)}
+    print(f"{name:44}", *(f"{label} {s * 1000:7.1f} ms  " for label, s in figures.items()), f"n={len(seconds)}")

@@ -1,0 +1,121 @@
+"""Many readers, many sends, and whether ten times the data makes anything slower. On SQLite, and the last on both."""
+
+import asyncio
+import itertools
+import resource
+import time
+
+from benchmarks import wire
+from benchmarks.compare import decode
+from benchmarks.machine import AGENTS, memory_bytes, new_cluster, new_processes, percentile, spread
+from tests.support.api import until
+from tests.support.database import ask
+
+IDLE_READERS = 10_000
+SENDS = 10_000
+SENDERS = 64
+_ids = itertools.count()
+
+
+async def idle_readers():
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    async with new_processes() as processes:
+        server = await processes.serve(AGENTS)
+        await send_all(server.api, [f"t{number}" for number in range(1000)])
+        before, readers, opened = memory_bytes(server.process.pid), [], []
+        for number in range(IDLE_READERS):
+            url = f"{server.api.url}/v1/threads/t{number % 1000}/events?live=sse"
+            readers.append(asyncio.create_task(wire.follow(url, lambda _: opened.append(None))))
+            if number % 100 == 99:
+                await until(lambda: len(opened) == len(readers))
+        each = (memory_bytes(server.process.pid) - before) / IDLE_READERS
+        for reader in readers:
+            reader.cancel()
+    print(f"{IDLE_READERS:,} idle readers: {each / 1000:.1f} kB each")
+
+
+async def send_all(api, threads):
+    """Returns once every run has ended."""
+    remaining = iter(threads)
+
+    async def send_some():
+        async with wire.connect(api.url) as connection:
+            for thread in remaining:
+                command = {"id": f"c{next(_ids)}", "type": "send", "text": "Hi", "agent": "instant"}
+                await connection.post(f"/v1/threads/{thread}/commands", command)
+
+    await asyncio.gather(*(send_some() for _ in range(SENDERS)))
+    while any(t["active_run_id"] for t in (await api.get("/v1/threads", limit=200))["threads"]):  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
+
+
+async def sends():
+    rates = []
+    for _ in range(3):
+        async with new_processes() as processes:
+            api, began = (await processes.serve(AGENTS)).api, time.perf_counter()
+            await send_all(api, [f"t{number}" for number in range(SENDS)])
+            rates.append(SENDS / (time.perf_counter() - began))
+            completed = "SELECT count(*) FROM runs WHERE status = 'completed'"
+            assert await ask(str(processes.folder / "threadline.db"), completed) == SENDS
+    print(f"Sends, each a whole run: {spread(rates)} a second")
+
+
+async def audience(readers=1000, count=500, pace=20):
+    async with new_processes() as processes:
+        api, arrivals = (await processes.serve(AGENTS)).api, []
+        url = f"{api.url}/v1/runs/r/events?live=sse&wait=60"
+        reading = asyncio.gather(
+            *(wire.follow(url, lambda data: arrivals.append((time.time(), data))) for _ in range(readers))
+        )
+        while f"threadline_readers {readers}.0" not in (await api.http.get("/metrics")).text:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        await api.http.post("/v1/runs", json={"id": "r", "agent": "load", "input": [count, pace]})
+        await reading
+    delays = [(at - float(event.delta)) * 1000 for at, data in arrivals for event in decode(data) if event.delta]
+    assert len(delays) == readers * count
+    figures = f"median {percentile(delays, 50):.0f} ms, p99 {percentile(delays, 99):.0f} ms"
+    print(f"One run at {pace}/s, {readers:,} readers: {figures}")
+
+
+async def costs(api, db):
+    """The medians of a send, of the claim and first token that follow it, and of a snapshot, on the long thread."""
+    while await ask(db, "SELECT count(*) FROM compactions"):  # noqa: ASYNC110
+        await asyncio.sleep(1)
+    samples = []
+    for _ in range(200):
+        async with api.follow("/v1/threads/long/events", offset="now") as follower:
+            times = [time.perf_counter()]
+            await api.send("Hi", "long", agent="instant")
+            times.append(time.perf_counter())
+            await follower.until("run.finished")
+            times.append(time.perf_counter())
+            await api.snapshot("long")
+            times.append(time.perf_counter())
+        samples.append([(after - before) * 1000 for before, after in itertools.pairwise(times)])
+    names = ("send", "claim to end", "snapshot")
+    return ", ".join(
+        f"{name} {percentile(each, 50):.1f} ms" for name, each in zip(names, zip(*samples, strict=True), strict=True)
+    )
+
+
+async def growth(name, db=None):
+    async with new_processes() as processes:
+        db = db or str(processes.folder / "threadline.db")
+        api, size = (await processes.serve(AGENTS, "--db", db)).api, 0
+        for threads in (10_000, 100_000):
+            await send_all(api, [f"t{number}" for number in range(size, threads)])
+            for _ in range((threads - size) // 200):
+                await send_all(api, ["long"] * 20)
+            size = threads
+            print(f"{name}, {threads:,} threads, one of {threads // 10:,} turns: {await costs(api, db)}")
+
+
+async def main():
+    await idle_readers()
+    await sends()
+    await audience()
+    await growth("SQLite")
+    with new_cluster() as cluster:
+        await growth("PostgreSQL", cluster.new_url())
