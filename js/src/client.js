@@ -153,7 +153,7 @@ function transportsOf(url, { transport = "auto", fetch = globalThis.fetch, WebSo
   if (transport === "http") return [http];
   if (transport === "auto") return WebSocket ? [socket, http] : [http];
   if (transport !== "socket") throw new TypeError(`transport must be auto, socket or http. It is "${transport}".`);
-  if (!WebSocket) throw new TypeError("There is no global WebSocket here. Pass the one from the ws package as `WebSocket`.");
+  if (!WebSocket) throw new TypeError("There is no global WebSocket here. Pass that of `ws` as `WebSocket`.");
   return [socket];
 }
 
@@ -167,7 +167,8 @@ function transportsOf(url, { transport = "auto", fetch = globalThis.fetch, WebSo
 function oneForEachId(create) {
   /** @type {Map<string, WeakRef<T>>} */
   const handles = new Map();
-  const forgotten = new FinalizationRegistry((/** @type {string} */ id) => handles.get(id)?.deref() || handles.delete(id));
+  /** @type {FinalizationRegistry<string>} */
+  const forgotten = new FinalizationRegistry((id) => handles.get(id)?.deref() || handles.delete(id));
   return (/** @type {string} */ id) => {
     let handle = handles.get(id)?.deref();
     if (!handle) {

@@ -33,7 +33,7 @@ export class Delivery {
    */
   constructor(saved, resend, mayHaveArrived) {
     this.#saved = saved;
-    this.#limit = resend ? MAX_TRANSMISSIONS : 1;
+    this.#limit = saved.isReport ? Infinity : resend ? MAX_TRANSMISSIONS : 1;
     this.#transmissions = mayHaveArrived && !resend ? 1 : 0;
     this.#mayHaveArrived = mayHaveArrived;
   }
@@ -77,9 +77,7 @@ export class Delivery {
     this.#transmissions++;
     this.#mayHaveArrived = true;
     try {
-      const sent =
-        threadId === null ? link.json("/v1/runs", { method: "POST", body: JSON.stringify(whole) }) : link.command(threadId, whole);
-      return this.#checked(await sent);
+      return this.#checked(await (threadId === null ? link.post("/v1/runs", whole) : link.command(threadId, whole)));
     } catch (error) {
       const kind = classify(error);
       if (kind === "unknown" && !hasCode(error, "malformed_reply")) {
@@ -141,7 +139,8 @@ export class Delivery {
       } catch (error) {
         // A proxy that finds a body too large may just hang up, every time.
         if (classify(error) !== "disconnected" || ++this.#lostUploads < MAX_TRANSMISSIONS) throw error;
-        throw clientError("upload_failed", `The upload of ${part.name} keeps being cut off. It may be too large.`, error);
+        const detail = `The upload of ${part.name} keeps being cut off. It may be too large.`;
+        throw clientError("upload_failed", detail, error);
       }
       this.#uploaded.add(path);
     }
@@ -155,8 +154,9 @@ export class Delivery {
  * @returns {Promise<Part>}
  */
 async function filePart(file) {
+  const media_type = file.type || "application/octet-stream";
   try {
-    return { type: "file", sha256: await sha256(file), media_type: file.type || "application/octet-stream", name: file.name };
+    return { type: "file", sha256: await sha256(file), media_type, name: file.name };
   } catch (error) {
     throw clientError("file_unreadable", `${file.name} cannot be read. Attach it again.`, error);
   }

@@ -60,6 +60,6 @@ export function classify(error) {
   if (code === "disconnected" || [408, 502, 504].includes(status)) return "disconnected";
   if (status === 401) return "unauthenticated";
   if (status === 429 || status === 503) return "busy";
-  if (code === "malformed_reply" || status >= 500) return "unknown";
+  if (code === "malformed_reply" || code === "outcome_unknown" || status >= 500) return "unknown";
   return "refused";
 }

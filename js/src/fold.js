@@ -180,7 +180,7 @@ export class Fold {
         break;
       case "queue.edited":
         for (const run of queue) {
-          run.inputs = run.inputs.map((input) => (input.id === event.message_id ? { ...input, parts: event.parts } : input));
+          run.inputs = run.inputs.map((m) => (m.id === event.message_id ? { ...m, parts: event.parts } : m));
         }
         break;
       case "queue.moved":
@@ -233,11 +233,13 @@ export class Fold {
     const { request_id, claim_id, until } = event;
     switch (event.type) {
       case "run.waiting": {
-        const request = Object.fromEntries(REQUEST_FIELDS.filter((name) => name in event).map((name) => [name, event[name]]));
+        const request = Object.fromEntries(Object.entries(event).filter(([name]) => REQUEST_FIELDS.includes(name)));
         return this.#setRequests([...state.requests, /** @type {RunRequest} */ (request)]);
       }
       case "request.claimed":
-        return this.#setRequests(state.requests.map((r) => (r.request_id === request_id ? { ...r, claim_id, until } : r)));
+        return this.#setRequests(
+          state.requests.map((open) => (open.request_id === request_id ? { ...open, claim_id, until } : open)),
+        );
       case "request.closed":
         return this.#setRequests(state.requests.filter((request) => request.request_id !== request_id));
       case "run.resumed":

@@ -8,11 +8,14 @@ import { Watchdog, anyOf, pause } from "./time.js";
 
 /**
  * @typedef {{ events: any[], offset: string, up_to_date: boolean, closed: boolean }} Page
- * @typedef {{ method?: string, body?: string | Blob, signal?: AbortSignal, onSilence?: () => void }} RequestOptions
+ * @typedef {{
+ *   method?: string, body?: string | Blob, signal?: AbortSignal, quietSeconds?: number, onSilence?: () => void
+ * }} RequestOptions
  */
 
 /** How long a read waits for something that does not exist yet. No bytes come meanwhile. */
 export const WAIT_SECONDS = 20;
+export const CONNECT_SECONDS = 2;
 const QUIET_SECONDS = WAIT_SECONDS + 2;
 const POLL_SECONDS = 1;
 const SLOWEST_UPLOAD_BYTES_PER_SECOND = 8192;
@@ -33,7 +36,10 @@ export function parse(text) {
 
 export class HttpLink {
   #life = new AbortController();
-  #woken = new AbortController();
+  /** Aborts when streams should be opened anew. */
+  #doubt = new AbortController();
+  /** Aborts when those who poll have reason to expect news. */
+  #stir = new AbortController();
   #fetch;
   /** Aborts when the link is dropped. The reason is always `disconnected`, and its cause says why. */
   signal = this.#life.signal;
@@ -50,7 +56,7 @@ export class HttpLink {
   }
 
   async open() {
-    await this.json("/v1/agents");
+    await this.json("/v1/agents", { quietSeconds: CONNECT_SECONDS });
   }
 
   /** @param {unknown} [cause] */
@@ -58,10 +64,11 @@ export class HttpLink {
     this.#life.abort(disconnected(cause));
   }
 
-  /** Finds out soon whether the link has died unnoticed. Each stream has a connection of its own, so each is renewed. */
+  /** Finds out soon whether the link has died unnoticed. Streams die one by one, so each is opened anew. */
   probe() {
-    this.#woken.abort();
-    this.#woken = new AbortController();
+    this.#doubt.abort();
+    this.#doubt = new AbortController();
+    this.#stirPolls();
     this.open().catch((error) => this.drop(error));
   }
 
@@ -70,7 +77,17 @@ export class HttpLink {
    * @param {Command} command
    */
   command(threadId, command) {
-    return this.json(`${threadPath(threadId)}/commands`, { method: "POST", body: JSON.stringify(command) });
+    return this.post(`${threadPath(threadId)}/commands`, command);
+  }
+
+  /**
+   * @param {string} path
+   * @param {Command} command
+   */
+  async post(path, command) {
+    const receipt = await this.json(path, { method: "POST", body: JSON.stringify(command) });
+    this.#stirPolls();
+    return receipt;
   }
 
   /**
@@ -100,13 +117,19 @@ export class HttpLink {
    * @returns {AsyncGenerator<Page, void>}
    */
   async *follow(path, offset, signal) {
-    for (;;) {
-      for (const read of [this.#listen, this.#poll]) {
-        for await (const page of read.call(this, `${path}?offset=${encodeURIComponent(offset)}`, signal)) {
+    for (let isEvicted = false; ; ) {
+      const from = `${path}?offset=${encodeURIComponent(offset)}`;
+      /** @type {ReturnType<typeof holdSlot> | undefined} */
+      const slot = isEvicted ? undefined : holdSlot(this.url);
+      try {
+        for await (const page of slot ? this.#listen(from, slot.signal, signal) : this.#poll(from, signal)) {
           offset = page.offset;
           yield page;
           if (page.closed) return;
         }
+        isEvicted = Boolean(slot?.signal?.aborted);
+      } finally {
+        slot?.release();
       }
     }
   }
@@ -115,12 +138,12 @@ export class HttpLink {
    * Server-sent events, until the stream must make way for others, or falls silent.
    *
    * @param {string} path
+   * @param {AbortSignal} [evicted]
    * @param {AbortSignal} [signal]
    * @returns {AsyncGenerator<Page, void>}
    */
-  async *#listen(path, signal) {
-    const slot = holdSlot(this.url);
-    const ended = anyOf(slot.signal, this.#woken.signal);
+  async *#listen(path, evicted, signal) {
+    const ended = anyOf(evicted, this.#doubt.signal);
     let events = [];
     let rest = "";
     try {
@@ -149,21 +172,19 @@ export class HttpLink {
       throw this.#fail(disconnected());
     } catch (error) {
       if (!ended.aborted || error !== ended.reason) throw error;
-    } finally {
-      slot.release();
     }
   }
 
   /**
-   * Short requests, which hold no connection, until there is news or the page is woken.
+   * Short requests, which hold no connection, until there is news or reason to expect some.
    *
    * @param {string} path
    * @param {AbortSignal} [signal]
    * @returns {AsyncGenerator<Page, void>}
    */
   async *#poll(path, signal) {
-    for (let seconds = 0; ; seconds += POLL_SECONDS) {
-      const woken = this.#woken.signal;
+    const stirred = this.#stir.signal;
+    for (let seconds = 0; !stirred.aborted; seconds += POLL_SECONDS) {
       try {
         const { headers, body } = await this.request(path, { signal });
         const events = parse(await body.text());
@@ -174,9 +195,13 @@ export class HttpLink {
       } catch (error) {
         if (!(error instanceof ThreadlineError && error.status === 404 && seconds < WAIT_SECONDS)) throw error;
       }
-      await pause(POLL_SECONDS, anyOf(signal, woken, this.signal));
-      if (woken.aborted) return;
+      await pause(POLL_SECONDS, anyOf(signal, stirred, this.signal));
     }
+  }
+
+  #stirPolls() {
+    this.#stir.abort();
+    this.#stir = new AbortController();
   }
 
   /**
@@ -185,12 +210,12 @@ export class HttpLink {
    * @param {string} path
    * @param {RequestOptions} [options]
    */
-  async #respond(path, { method, body, signal, onSilence = () => this.drop() } = {}) {
+  async #respond(path, { method, body, signal, quietSeconds = QUIET_SECONDS, onSilence = () => this.drop() } = {}) {
     const done = new AbortController();
     const aborted = anyOf(signal, this.signal, done.signal);
     const isJson = typeof body === "string";
     const bytes = isJson ? body.length : (body?.size ?? 0);
-    const watchdog = new Watchdog(QUIET_SECONDS + bytes / SLOWEST_UPLOAD_BYTES_PER_SECOND, onSilence);
+    const watchdog = new Watchdog(quietSeconds + bytes / SLOWEST_UPLOAD_BYTES_PER_SECOND, onSilence);
     /**
      * @template T
      * @param {() => Promise<T>} wait

@@ -90,18 +90,19 @@ export class Outbox {
    * Resolves with the receipt, however long that takes. An id that is already on its way is not sent twice.
    *
    * @param {string | null} threadId
-   * @param {Command} command
-   * @param {File[]} [files]
+   * @param {Command} given
+   * @param {{ files?: File[], isReport?: boolean }} [options]
    * @returns {Promise<Receipt>}
    */
-  async add(threadId, command, files = []) {
+  async add(threadId, given, { files = [], isReport } = {}) {
     this.#supervisor.signal.throwIfAborted();
+    const command = throughJson(given);
     const { id } = command;
-    const saved = { format: FORMAT, id, order: 0, thread_id: threadId, command: throughJson(command), files: [...files] };
+    const saved = { format: FORMAT, id, order: 0, thread_id: threadId, command, files: [...files], isReport };
     const earlier = this.#entries.get(id);
     if (earlier && isOpen(earlier.saved)) {
-      if (JSON.stringify([earlier.saved.thread_id, earlier.saved.command]) !== JSON.stringify([threadId, saved.command])) {
-        throw clientError("command_id_reused", `Command ${id} is already on its way with other content. Choose a new id.`);
+      if (earlier.saved.thread_id !== threadId || JSON.stringify(earlier.saved.command) !== JSON.stringify(command)) {
+        throw clientError("command_id_reused", `Command ${id} is on its way with other content. Choose a new id.`);
       }
       this.adopt();
       return (earlier.answer ??= deferred()).promise;
@@ -112,16 +113,7 @@ export class Outbox {
     const entry = { saved, custody: "saving", answer };
     this.#entries.delete(id);
     this.#entries.set(id, entry);
-    this.#write(saved).then(
-      () => {
-        entry.custody = "ours";
-        this.#changed();
-      },
-      (cause) => {
-        const detail = "The command could not be saved, so it was not sent. Free some space, or use `storage: null`.";
-        this.handBack(entry, clientError("storage_failed", detail, cause), "refused");
-      },
-    );
+    void this.#save(entry);
     this.#changed();
     return answer.promise;
   }
@@ -136,7 +128,7 @@ export class Outbox {
    */
   submit(threadId, command, files) {
     return new Promise((resolve, reject) => {
-      const answer = this.add(threadId, command, files);
+      const answer = this.add(threadId, command, { files });
       const stop = this.#supervisor.watchers.add((state) => state === "blocked" && reject(this.#supervisor.error));
       answer.then(resolve, reject).finally(stop);
     });
@@ -186,6 +178,21 @@ export class Outbox {
     const loaded = stored.map((saved) => [saved.id, { saved, custody: "ours", mayHaveArrived: true }]);
     this.#entries = new Map([...loaded, ...this.#entries]);
     this.#isLoaded = true;
+    this.#changed();
+  }
+
+  /** @param {Entry} entry */
+  async #save(entry) {
+    try {
+      await this.#write(entry.saved);
+    } catch (cause) {
+      // Commands that hold no draft go unsaved: a full disk must not keep anyone from stopping a run.
+      if (isDraft(entry.saved)) {
+        const detail = "The message could not be saved, so it was not sent. Free some space, or use `storage: null`.";
+        this.handBack(entry, clientError("storage_failed", detail, cause), "refused");
+      }
+    }
+    entry.custody = "ours";
     this.#changed();
   }
 
@@ -240,8 +247,8 @@ export class Outbox {
     } catch (error) {
       if (signal.aborted || this.#supervisor.signal.aborted) return;
       if (!(error instanceof ThreadlineError)) throw error;
-      const isUnknown = classify(error) === "unknown" || hasCode(error, "outcome_unknown");
-      this.handBack(entry, error, isUnknown ? "unknown" : hasCode(error, "command_cancelled") ? "cancelled" : "refused");
+      const refusal = hasCode(error, "command_cancelled") ? "cancelled" : "refused";
+      this.handBack(entry, error, classify(error) === "unknown" ? "unknown" : refusal);
     }
   }
 

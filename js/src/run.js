@@ -8,7 +8,7 @@
 import { ThreadlineError, hasCode } from "./errors.js";
 import { foldParts, isNext, textOf } from "./fold.js";
 import { WAIT_SECONDS, runPath } from "./http.js";
-import { anyOf, unlessAborted } from "./time.js";
+import { unlessAborted } from "./time.js";
 import { Watchers } from "./watchers.js";
 
 export class Run {
@@ -125,7 +125,7 @@ export class Run {
     try {
       await this.#supervisor.retry((link) => this.#follow(link, signal), signal, true);
     } catch (error) {
-      if (anyOf(signal, this.#supervisor.signal).aborted) return;
+      if (signal.aborted || this.#supervisor.signal.aborted) return;
       if (!(error instanceof ThreadlineError)) throw error;
       this.#publish({ readError: error });
     }
@@ -162,7 +162,8 @@ export class Run {
     view.status ??= "queued";
     if (event.type === "run.waiting") this.#openRequests++;
     if (event.type === "request.closed") this.#openRequests--;
-    if (event.type === "run.started" || view.status !== "queued") view.status = this.#openRequests ? "waiting" : "running";
+    const hasStarted = event.type === "run.started" || view.status !== "queued";
+    if (hasStarted) view.status = this.#openRequests ? "waiting" : "running";
     if (event.type === "run.finished") {
       Object.assign(view, { status: event.status, result: event.result ?? null, error: event.error });
     }

@@ -4,11 +4,10 @@
 /** @import { Command } from "./types.js" */
 
 import { ThreadlineError, classify, malformedReply } from "./errors.js";
-import { HttpLink, WAIT_SECONDS } from "./http.js";
+import { CONNECT_SECONDS, HttpLink, WAIT_SECONDS } from "./http.js";
 import { Watchdog, unlessAborted } from "./time.js";
 import { deferred } from "./watchers.js";
 
-const CONNECT_SECONDS = 2;
 // A larger command would hold up the heartbeat, and one that is too large would close the socket with no answer.
 const MAX_COMMAND_LENGTH = 2 ** 16;
 

@@ -12,6 +12,7 @@
  * @property {string | null} thread_id Null for the start of a run with no chat.
  * @property {Command} command Without the parts for its files, which follow from them.
  * @property {File[]} files
+ * @property {boolean} [isReport] It is about a tool's call. No user could send it again, so it is resent without limit.
  * @property {{ outcome: Outcome, problem: Problem }} [returned] Set once its draft has been handed back.
  * @property {Receipt} [receipt] Other tabs are told of it. It is never stored.
  */

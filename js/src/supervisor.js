@@ -159,12 +159,31 @@ export class Supervisor {
       this.error = undefined;
       this.#nudge = new AbortController();
       this.#enter("online");
+      if (transport !== this.#transports[0]) void this.#tryPreferred(link);
       await pause(STABLE_SECONDS, link.signal);
       if (!link.signal.aborted) this.#failures = 0;
       await pause(Infinity, link.signal);
       return causeOf(link);
     }
     return cause;
+  }
+
+  /**
+   * The first choice may have failed only because the server came back between the two attempts.
+   *
+   * @param {HttpLink} current
+   */
+  async #tryPreferred(current) {
+    const trial = this.#transports[0]();
+    trial.token = current.token;
+    try {
+      await unlessAborted(trial.open(), current.signal);
+      this.reconnect();
+    } catch {
+      // So it is blocked, and the current link stays.
+    } finally {
+      trial.drop();
+    }
   }
 
   /** @param {HttpLink} link */

@@ -149,7 +149,8 @@ export class Thread {
       const snapshot = await this.#supervisor.get(threadPath(this.id)).catch((error) => {
         if (error.code !== "thread_not_found") throw error;
       });
-      id = snapshot?.active_run?.id ?? this.#outbox.of(this.id).find((entry) => isPending(entry) && isOpen(entry.saved))?.saved.id;
+      const unanswered = this.#outbox.of(this.id).find((entry) => isPending(entry) && isOpen(entry.saved));
+      id = snapshot?.active_run?.id ?? unanswered?.saved.id;
     }
     return id ? this.cancel(id, options) : null;
   }
@@ -301,7 +302,8 @@ export class Thread {
       const { id, files, receipt, returned: why } = entry.saved;
       const draft = { id, text: draftText(entry.saved), files };
       if (why) returned.push({ ...draft, error: new ThreadlineError(why.problem), outcome: why.outcome });
-      if (isPending(entry)) pending.push({ ...draft, state: receipt ? "accepted" : entry.isSending ? "sending" : "waiting" });
+      const state = receipt ? "accepted" : entry.isSending ? "sending" : "waiting";
+      if (isPending(entry)) pending.push({ ...draft, state });
     }
     const old = this.#drafts;
     this.#drafts = { version, entries, pending: keep(old.pending, pending), returned: keep(old.returned, returned) };

@@ -69,8 +69,9 @@ export class ToolCalls {
    * @param {AbortSignal} signal
    */
   async #serve({ request_id, arguments: given }, tool, signal) {
+    const threadId = this.#threadId;
     /** @param {object} fields */
-    const send = (fields) => this.#outbox.add(this.#threadId, { id: newId(), request_id, ...fields });
+    const send = (fields) => this.#outbox.add(threadId, { id: newId(), request_id, ...fields }, { isReport: true });
     const claim = { type: "claim", lease_seconds: LEASE_SECONDS };
     const stopWatching = this.#keepWatching();
     let timer;
@@ -85,15 +86,14 @@ export class ToolCalls {
       const settled = () => (renewal = undefined);
       timer = setInterval(() => (renewal ??= renew().then(settled, settled)), RENEW_SECONDS * 1000);
       signal.addEventListener("abort", clearInterval.bind(null, timer));
-      const report = await outcomeOf(() => tool(given ?? {}, { threadId: this.#threadId, requestId: request_id, signal }));
+      const report = await outcomeOf(() => tool(given ?? {}, { threadId, requestId: request_id, signal }));
       await send({ type: "respond", ...report }).catch((error) => {
-        if (!hasCode(error, "too_large", "storage_failed")) throw error;
+        if (!hasCode(error, "too_large")) throw error;
         return send({ type: "respond", error: `The tool ran, but its result was not delivered. ${error.message}` });
       });
     } catch (error) {
       // Another tab has the call, or the run has stopped waiting. The log shows how it ended.
       if (!(error instanceof ThreadlineError)) throw error;
-      if (hasCode(error, "outcome_unknown") && !timer) this.#calls.delete(request_id);
     } finally {
       clearInterval(timer);
       stopWatching();

@@ -83,7 +83,9 @@
  *   id: string, thread_id: string, agent: string, status: Status, attempt: number, result: any,
  *   error: RunError | null, streams: string[], [field: string]: any
  * }} RunRecord
- * @typedef {{ id: string, title: string | null, preview: string, updated_at: string, [field: string]: any }} ThreadSummary
+ * @typedef {{
+ *   id: string, title: string | null, preview: string, updated_at: string, [field: string]: any
+ * }} ThreadSummary
  */
 
 /**
