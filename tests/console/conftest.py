@@ -1,7 +1,7 @@
 import pytest
 
 from tests.console.page import expect, open_console
-from threadline.agents import demo
+from threadline.agents import _demo as demo
 
 
 @pytest.fixture

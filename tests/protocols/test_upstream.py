@@ -8,7 +8,7 @@ from starlette.responses import StreamingResponse
 
 from tests.support.api import streamed_text
 from tests.support.servers import serve, serve_asgi
-from threadline.agents.upstream import upstream
+from threadline.agents import upstream
 
 AI_SDK_ENDPOINT = """
 const { createServer } = await import('node:http');

@@ -53,6 +53,11 @@ class Cluster:
     def pid(self):
         return self._process.pid
 
+    def run_tool(self, program, *arguments):
+        """The output of a client program, such as psql."""
+        address = ["-h", "127.0.0.1", "-p", str(self.port), "-U", "test", "-d", "postgres"]
+        return subprocess.run([_find(program), *address, *arguments], check=True, capture_output=True, text=True).stdout
+
     def new_url(self, port=None):
         """A schema of its own is as good as a database, and much quicker to make."""
         return f"postgresql://test@127.0.0.1:{port or self.port}/postgres?schema=test_{next(_schemas)}"

@@ -16,9 +16,8 @@ import prometheus_client
 import uvicorn
 
 from threadline import telemetry
-from threadline.agents import chat_model
-from threadline.agents.demo import declare_demo
-from threadline.agents.upstream import upstream
+from threadline.agents import chat_model, upstream
+from threadline.agents._demo import declare_demo
 from threadline.app import App
 from threadline.cli.loading import load_app
 from threadline.cli.terminal import fail, note

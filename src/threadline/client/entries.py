@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from threadline.client.failures import ClientError
 from threadline.client.files import File, part_of
-from threadline.core.errors import ThreadlineError
+from threadline.core.errors import ThreadlineError, from_problem
 from threadline.core.messages import Message
 from threadline.core.view import Snapshot
 
@@ -23,7 +23,7 @@ class Return(Struct):
 
     def error(self) -> ThreadlineError:
         if self.problem["status"]:
-            return ThreadlineError.from_problem(self.problem)
+            return from_problem(self.problem)
         return ClientError(self.problem["code"], self.problem["detail"])
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import httpx2
 import msgspec
 
-from threadline.core.errors import ThreadlineError
+from threadline.core.errors import ThreadlineError, from_problem
 
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
@@ -87,7 +87,7 @@ def failure_of_frame(data: str) -> Exception:
 def _failure_of_problem(document: bytes | str, pause_seconds: float, was_accepted: bool) -> Exception:
     problem = msgspec.json.decode(document, type=dict[str, Any])
     msgspec.convert(problem, _Problem)
-    error = ThreadlineError.from_problem(problem)
+    error = from_problem(problem)
     if error.status == 401:
         return Unauthenticated(error, was_accepted=was_accepted)
     if error.retryable:

@@ -19,7 +19,7 @@ from threadline.client.entries import Entry, Outcome, Return, messages_in
 from threadline.client.storage import Storage
 from threadline.client.supervisor import Supervisor
 from threadline.core.commands import Receipt
-from threadline.core.errors import ThreadlineError
+from threadline.core.errors import ThreadlineError, to_problem
 from threadline.core.view import Snapshot
 
 _log = logging.getLogger("threadline.client")
@@ -147,7 +147,7 @@ class Outbox:
         if entry.text is None:
             self.discard(delivery)
             return None
-        entry.returned = Return(outcome, error.to_problem())
+        entry.returned = Return(outcome, to_problem(error))
         delivery.is_seen &= outcome == "unknown"
         self.line(entry.thread_id).changes.notify()
         if self._storage is None:

@@ -1,6 +1,6 @@
 """The errors that callers see, each under a stable code."""
 
-from typing import Any, Self
+from typing import Any
 
 STATUS_BY_CODE = {
     "checksum_mismatch": 400,
@@ -57,12 +57,17 @@ STATUS_BY_CODE = {
 class ThreadlineError(Exception):
     """A request that was not carried out. `detail` names the cause and the remedy."""
 
+    code: str
+    detail: str
+    status: int
+    fields: dict[str, Any]
+
     def __init__(self, code: str, detail: str, **fields: Any) -> None:
         super().__init__(code, detail)
         self.code = code
         self.detail = detail
         self.fields = fields
-        self.status: int = fields.pop("status", None) or STATUS_BY_CODE[code]
+        self.status = fields.pop("status", None) or STATUS_BY_CODE[code]
 
     def __str__(self) -> str:
         return self.detail
@@ -72,19 +77,20 @@ class ThreadlineError(Exception):
         """Whether the same request may succeed later. Any other error is final."""
         return self.status in (429, 503)
 
-    def to_problem(self) -> dict[str, Any]:
-        """This error as an RFC 9457 problem document."""
-        return {
-            "code": self.code,
-            "status": self.status,
-            "detail": self.detail,
-            "retryable": self.retryable,
-            **self.fields,
-        }
 
-    @classmethod
-    def from_problem(cls, problem: dict[str, Any]) -> Self:
-        return cls(**{name: value for name, value in problem.items() if name != "retryable"})
+def to_problem(error: ThreadlineError) -> dict[str, Any]:
+    """An RFC 9457 problem document."""
+    return {
+        "code": error.code,
+        "status": error.status,
+        "detail": error.detail,
+        "retryable": error.retryable,
+        **error.fields,
+    }
+
+
+def from_problem(problem: dict[str, Any]) -> ThreadlineError:
+    return ThreadlineError(**{name: value for name, value in problem.items() if name != "retryable"})
 
 
 class StartupError(Exception):

@@ -56,6 +56,9 @@ class StreamReader(Reader):
             await self._log.commit(self._name, self._renew)
         return await super().read()
 
+    async def peek(self) -> Page:
+        return await super().read()
+
     async def _renew(self, change: Change) -> None:
         _, settings = await open_stream(change.transaction, change.stream, self._user)
         settings.renew(change.now)

@@ -114,7 +114,7 @@ class Reader:
 
     async def peek(self) -> Page:
         """A read that is no use of the stream, and so does not keep it alive."""
-        return await self._read_store()
+        return await self.read()
 
     async def wait(self) -> None:
         """Returns when there may be more to read, or on `wake`."""

@@ -37,7 +37,7 @@ class _Conversation(Struct):
     id: str
 
 
-class Create(Struct):
+class NewResponse(Struct):
     model: str
     input: str | list[dict[str, Any]]
     stream: bool | None = None
@@ -51,15 +51,15 @@ class NewConversation(Struct):
     metadata: dict[str, str] | None = None
 
 
-def parse_create(body: Any) -> Create:
-    create = turns.convert(body, Create)
-    _refuse_the_unsupported(body, Create)
+def parse_create(body: Any) -> NewResponse:
+    create = turns.convert(body, NewResponse)
+    _refuse_the_unsupported(body, NewResponse)
     if create.conversation and create.previous_response_id:
         raise _unsupported("previous_response_id", "Give it or `conversation`, not both.")
     return create
 
 
-async def create_response(session: Session, create: Create, key: str | None) -> Receipt:
+async def create_response(session: Session, create: NewResponse, key: str | None) -> Receipt:
     """The SDK retries by itself, and only an `Idempotency-Key` can tell a retry from a new request."""
     parts = await _parts(session, create.input)
     unique = turns.digest(session.user, key) if key else uuid.uuid4().hex

@@ -77,7 +77,7 @@ _DOCS: dict[Callable[..., Any], _Doc] = {
     chats.ai_sdk_resume: _Doc("Resume an answer, for the AI SDK", streams=True, others={204: "Nothing to resume."}),
     chats.ai_sdk_history: _Doc("Get a thread as UI messages", list[dict[str, Any]], query={"limit": _Limit}),
     chats.ag_ui_post: _Doc("Take a turn, for AG-UI", None, ag_ui.RunInput, _DISCONNECT, True),
-    openai.create_response: _Doc("Create a response", dict, openai_requests.Create, streams=True),
+    openai.create_response: _Doc("Create a response", dict, openai_requests.NewResponse, streams=True),
     openai.get_response: _Doc("Get a response", dict, None, {"stream": bool, "starting_after": int}, True),
     openai.cancel_response: _Doc("Cancel a response", dict),
     openai.create_conversation: _Doc("Create a conversation", dict, openai_requests.NewConversation),

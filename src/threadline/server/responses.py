@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from threadline import telemetry
-from threadline.core.errors import ThreadlineError
+from threadline.core.errors import ThreadlineError, to_problem
 
 # Conversations are private, and their text must never be taken for a page.
 PRIVATE = {
@@ -36,7 +36,7 @@ def json_response(value: Any) -> Response:
 def as_problem(error: ThreadlineError) -> dict[str, Any]:
     """Every error that reaches a caller passes through here, and is counted."""
     telemetry.REFUSALS.labels(error.code).inc()
-    return error.to_problem()
+    return to_problem(error)
 
 
 def problem_response(error: ThreadlineError, headers: dict[str, str] | None = None) -> Response:

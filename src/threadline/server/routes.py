@@ -122,12 +122,16 @@ class Api:
 
 
 async def _openapi(request: Request) -> Response:
+    return json_response(openapi_document(request.scope.get("root_path", "")))
+
+
+def openapi_document(base_url: str) -> dict[str, Any]:
     from threadline.server.openapi import document
 
     table: dict[str, dict[str, Any]] = {path: dict(handlers) for path, handlers in _HANDLERS.items()}
     for path, opener in _READABLE.items():
         table.setdefault(path, {})["GET"] = opener
-    return json_response(document(table, request.scope.get("root_path", "")))
+    return document(table, base_url)
 
 
 def _open_path(session: Session, path: str, start: Start, wait: float) -> AbstractAsyncContextManager[Reader]:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from threadline.core.commands import Receipt
-from threadline.core.errors import ThreadlineError
+from threadline.core.errors import ThreadlineError, from_problem, to_problem
 from threadline.core.schedule import Schedule, need
 from threadline.core.thread import Thread
 from threadline.store.base import Transaction, Writes
@@ -147,13 +147,13 @@ async def load_receipt(transaction: Transaction, thread_id: str, command_id: str
         return None
     [(fingerprint, refused, body)] = rows
     if refused:
-        return StoredReceipt(fingerprint, ThreadlineError.from_problem(msgspec.json.decode(body)))
+        return StoredReceipt(fingerprint, from_problem(msgspec.json.decode(body)))
     return StoredReceipt(fingerprint, msgspec.json.decode(body, type=Receipt))
 
 
 def save_receipt(writes: Writes, thread_id: str, command_id: str, receipt: StoredReceipt) -> None:
     answer = receipt.answer
-    body = msgspec.json.encode(answer.to_problem() if isinstance(answer, ThreadlineError) else answer)
+    body = msgspec.json.encode(to_problem(answer) if isinstance(answer, ThreadlineError) else answer)
     row = (thread_id, command_id, receipt.fingerprint, int(isinstance(answer, ThreadlineError)), body)
     sql = """
         INSERT INTO receipts VALUES ($1, $2, $3, $4, $5)

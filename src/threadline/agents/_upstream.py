@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from threadline.agents.prompts import data_url
+from threadline.agents._prompts import data_url
 from threadline.core.errors import RunFailed
 from threadline.core.limits import DEFAULT_LIMITS, check_url
 from threadline.protocols.ag_ui import ag_ui_messages

@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from threadline.agents.prompts import chat_prompt
+from threadline.agents._prompts import chat_prompt
 from threadline.core.errors import RunFailed
 from threadline.core.limits import check_url
 from threadline.runtime.run import Run
