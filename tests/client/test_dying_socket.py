@@ -285,7 +285,7 @@ def gateway(app, answers):
 
 def refusal(code, **headers):
     error = ThreadlineError(code, "No.")
-    return Response(json.dumps(error.to_problem()), error.status, headers, "application/problem+json")
+    return Response(json.dumps(to_problem(error)), error.status, headers, "application/problem+json")
 
 
 async def test_retry_after_is_honoured_and_spends_no_attempt(api, app):
