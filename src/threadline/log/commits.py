@@ -107,6 +107,8 @@ class Log:
                     async with self._contention_slots:
                         await self._commit([job], wait=True)
                     return
+                if self.readers.released:  # A process that is draining will soon cut its requests off unanswered.
+                    break
             raise storage_unavailable("another process holds a lock and does not release it")
         except Exception as error:
             self._fail(job, error)

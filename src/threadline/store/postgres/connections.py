@@ -27,6 +27,17 @@ OUTAGES = (
 )
 
 
+@asynccontextmanager
+async def in_transaction(connection: asyncpg.Connection) -> AsyncIterator[None]:
+    """After a failure the connection must be dropped, which is the rollback.
+
+    asyncpg's own sends ROLLBACK. On a lost connection that hangs, or raises an outage in place of a cancellation.
+    """
+    await connection.execute("BEGIN")
+    yield
+    await connection.execute("COMMIT")
+
+
 class Address:
     """A database's URL, and the schema in it that `?schema=` chooses."""
 
@@ -57,7 +68,7 @@ class Address:
         """A pooler greets its clients with a process id of its own invention."""
         connection = await self.connect()
         try:
-            async with connection.transaction():
+            async with in_transaction(connection):
                 self.is_pooled = await connection.fetchval("SELECT pg_backend_pid()") != connection.get_server_pid()
         finally:
             connection.terminate()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import asyncpg
 
-from threadline.store.postgres.connections import OUTAGES, Address, Pool
+from threadline.store.postgres.connections import OUTAGES, Address, Pool, in_transaction
 
 _logger = logging.getLogger("threadline")
 _PAYLOAD_BYTES = 7900  # PostgreSQL allows 8,000.
@@ -63,7 +63,7 @@ class Hints:
                 payloads.append(self._sender)
             payloads[-1] += " " + key
         if payloads:
-            async with self._pool.connection() as connection, connection.transaction():
+            async with self._pool.connection() as connection, in_transaction(connection):
                 await connection.execute(
                     "SELECT pg_notify($1, p) FROM unnest($2::text[]) AS p", self._channel, payloads
                 )

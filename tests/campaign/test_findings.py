@@ -1,0 +1,43 @@
+"""What the campaign has found, each reduced to its cause."""
+
+import asyncio
+import signal
+
+from tests.conftest import only_on
+from tests.support.api import problem, until
+from tests.support.proxy import Proxy
+from threadline.store import open_store
+
+
+async def test_a_store_closes_though_its_connection_is_lost_at_that_moment(cluster):
+    closing = []
+
+    def close_during_the_hint(data):
+        if b"last-hint" in data and not closing:
+            closing.append(asyncio.create_task(store.close()))
+            return True
+        return False
+
+    async with Proxy(cluster.port) as proxy:
+        store = await open_store(cluster.new_url(proxy.port))
+        proxy.cut_request_when = close_during_the_hint
+        store.hint("last-hint")
+        await until(lambda: closing and closing[0].done())
+
+    assert closing[0].exception() is None
+
+
+@only_on("postgres")
+async def test_a_draining_server_turns_away_a_command_that_waits_for_a_lock(processes, db):
+    server, holder = await processes.serve("--db", db), await open_store(db)
+    async with holder.write() as transaction:
+        assert await transaction.lock(["thread/t"], wait=False)
+        blocked = asyncio.create_task(server.api.post("send", text="Hi"))
+        await until(lambda: transaction.fetch("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
+        server.send(signal.SIGTERM)
+        while not blocked.done():
+            await transaction.fetch("SELECT pg_sleep(0.02)")  # A holder that is idle would lose its lock.
+    await holder.close()
+
+    assert problem(blocked.result()) == (503, "storage_unavailable")
+    assert (await server.process.wait(), "ERROR" in server.log) == (0, False)
