@@ -1,7 +1,7 @@
 /** Asks for a bearer token whenever the server refuses the one that it has. */
 
 import { byId } from "./dom.js";
-import { OUTBOX_NAME, TOKEN_KEY, client, storageKey } from "./server.js";
+import { OUTBOX_NAME, TOKEN_KEY, client, outboxName, storageKey } from "./server.js";
 
 export function showSignIn() {
   const dialog = byId("sign-in", HTMLDialogElement);
@@ -24,7 +24,8 @@ export function showSignIn() {
     event.preventDefault();
     byId("token-refused").hidden = true;
     sessionStorage.setItem(TOKEN_KEY, field.value.trim());
-    client.reconnect();
+    if (outboxName() === OUTBOX_NAME) client.reconnect();
+    else location.reload();
   };
   byId("sign-out").onclick = signOut;
 }

@@ -20,7 +20,7 @@ import { Thread } from "./thread.js";
  * @property {Token} [token] A function is called for each attempt to connect.
  * @property {"auto" | "socket" | "http"} [transport] `auto` uses a WebSocket, and HTTP where that is blocked.
  * @property {Record<string, Tool>} [tools] Run for the threads that are being watched.
- * @property {boolean} [resend] False leaves resending to a host that has its own outbox.
+ * @property {number} [resends] How often a lost command goes again. 0 leaves resending to a host that has its own outbox.
  * @property {string | OutboxStorage | null} [storage] The name of an IndexedDB database, your own storage, or none.
  * @property {typeof fetch} [fetch]
  * @property {new (url: string) => any} [WebSocket]
@@ -35,12 +35,12 @@ export class Client {
   /** @param {ClientOptions} [options] */
   constructor(options = {}) {
     const url = baseUrl(options.url);
-    const { token, tools = {}, resend = true, storage = globalThis.indexedDB ? `threadline:${url}` : null } = options;
+    const { token, tools = {}, resends = 2, storage = globalThis.indexedDB ? `threadline:${url}` : null } = options;
     const supervisor = (this.#supervisor = new Supervisor(transportsOf(url, options), token));
     const outbox = (this.#outbox =
       typeof storage === "string"
-        ? new Outbox(supervisor, indexedDbStorage(storage), new BroadcastChannel(storage), resend)
-        : new Outbox(supervisor, storage ?? noStorage, undefined, resend));
+        ? new Outbox(supervisor, indexedDbStorage(storage), new BroadcastChannel(storage), resends)
+        : new Outbox(supervisor, storage ?? noStorage, undefined, resends));
     this.#threads = oneForEachId((id) => new Thread(id, supervisor, outbox, tools));
     this.#runs = oneForEachId((id) => new Run(id, supervisor, outbox));
 

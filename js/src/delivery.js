@@ -9,7 +9,7 @@ import { sha256 } from "./digest.js";
 import { ThreadlineError, classify, clientError, hasCode, malformedReply } from "./errors.js";
 import { runPath, threadPath } from "./http.js";
 
-const MAX_TRANSMISSIONS = 3;
+const MAX_UPLOADS = 3;
 
 export class Delivery {
   /** @type {Part[] | undefined} */
@@ -28,13 +28,13 @@ export class Delivery {
 
   /**
    * @param {Saved} saved
-   * @param {boolean} resend
+   * @param {number} resends
    * @param {boolean} mayHaveArrived
    */
-  constructor(saved, resend, mayHaveArrived) {
+  constructor(saved, resends, mayHaveArrived) {
     this.#saved = saved;
-    this.#limit = saved.isReport ? Infinity : resend ? MAX_TRANSMISSIONS : 1;
-    this.#transmissions = mayHaveArrived && !resend ? 1 : 0;
+    this.#limit = saved.isReport ? Infinity : 1 + resends;
+    this.#transmissions = mayHaveArrived && !resends ? 1 : 0;
     this.#mayHaveArrived = mayHaveArrived;
   }
 
@@ -138,7 +138,7 @@ export class Delivery {
         await link.request(path, { method: "PUT", body: files[index], signal });
       } catch (error) {
         // A proxy that finds a body too large may just hang up, every time.
-        if (classify(error) !== "disconnected" || ++this.#lostUploads < MAX_TRANSMISSIONS) throw error;
+        if (classify(error) !== "disconnected" || ++this.#lostUploads < MAX_UPLOADS) throw error;
         const detail = `The upload of ${part.name} keeps being cut off. It may be too large.`;
         throw clientError("upload_failed", detail, error);
       }

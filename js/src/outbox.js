@@ -53,7 +53,7 @@ export class Outbox {
   #supervisor;
   #storage;
   #channel;
-  #resend;
+  #resends;
   version = 0;
   watchers = new Watchers(() => this.version);
 
@@ -61,13 +61,13 @@ export class Outbox {
    * @param {Supervisor} supervisor
    * @param {OutboxStorage} storage
    * @param {BroadcastChannel | undefined} channel
-   * @param {boolean} resend
+   * @param {number} resends
    */
-  constructor(supervisor, storage, channel, resend) {
+  constructor(supervisor, storage, channel, resends) {
     this.#supervisor = supervisor;
     this.#storage = storage;
     this.#channel = channel;
-    this.#resend = resend;
+    this.#resends = resends;
     this.#writes = this.#load();
     if (channel) channel.onmessage = ({ data }) => this.#hear(data);
     supervisor.watchers.add((state) => {
@@ -235,7 +235,7 @@ export class Outbox {
   /** @param {Entry} entry */
   async #deliver(entry) {
     const { signal } = (entry.delivery = new AbortController());
-    const delivery = new Delivery(entry.saved, this.#resend, Boolean(entry.mayHaveArrived));
+    const delivery = new Delivery(entry.saved, this.#resends, Boolean(entry.mayHaveArrived));
     try {
       const receipt = await delivery.run(this.#supervisor, signal, (isSending) => {
         entry.isSending = isSending;

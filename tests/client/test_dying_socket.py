@@ -12,6 +12,7 @@ from tests.support.api import until
 from tests.support.proxy import Proxy, once
 from tests.support.servers import free_port, serve, serve_asgi
 from threadline import App, Client, File, ThreadlineError
+from threadline.core.errors import to_problem
 
 
 def rows(view):
@@ -198,7 +199,7 @@ async def test_closing_ends_every_wait(proxy, watch):
         ]
         waits = [asyncio.ensure_future(call) for call in calls]
         await watcher.until(lambda view: view.pending)
-    assert [await failure(wait) for wait in [*waits, client.thread("t").send("Hi")]] == ["closed"] * 5
+    assert [await failure(wait) for wait in [*waits, client.thread("t").send("Hi")]] == ["client_closed"] * 5
     await watcher.task
 
 

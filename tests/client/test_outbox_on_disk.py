@@ -67,7 +67,7 @@ async def test_the_sends_of_a_killed_process_take_effect_once_and_in_order(api, 
         proxy.cut_when = fail_from(proxy, RECEIPT)
     sender = await processes.python("-c", SENDER, proxy.url, ready="ready")
     await until(lambda: proxy.cuts and b'"two"' in path.read_bytes() and proxy.connections > 2)
-    assert await failure(Client(proxy.url, outbox=path).__aenter__()) == "outbox_unavailable"
+    assert await failure(Client(proxy.url, outbox=path).__aenter__()) == "storage_failed"
     await sender.stop()
     heal(proxy)
 
@@ -120,7 +120,7 @@ async def test_an_outbox_that_is_in_use_newer_or_something_else_is_refused_untou
         before = path.read_bytes()
         with pytest.raises(ThreadlineError) as caught:
             await Client(proxy.url, outbox=path).__aenter__()
-        assert (caught.value.code, path.read_bytes()) == ("outbox_unavailable", before)
+        assert (caught.value.code, path.read_bytes()) == ("storage_failed", before)
         return str(caught.value)
 
     async with Client(proxy.url, outbox=path):

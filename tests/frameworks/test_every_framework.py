@@ -199,7 +199,7 @@ def test_importing_the_wrappers_imports_no_framework():
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_a_missing_framework_is_reported_by_its_extra(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name.removeprefix("openai_"), None)
-    with pytest.raises(ImportError, match=rf"threadline\[{name.replace('_', '-')}\]"):
+    with pytest.raises(ImportError, match=f"`{name.replace('_', '-')}` extra"):
         getattr(agents, f"from_{name}")(object())
 
 

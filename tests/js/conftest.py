@@ -2,12 +2,11 @@
 
 import pytest
 import pytest_asyncio
-from playwright.async_api import async_playwright
 from starlette.responses import HTMLResponse
 
 from tests.conftest import needing_binaries
 from tests.js.tabs import INSECURE_HOST, Tabs, bundle
-from tests.support.browser import _QUIET, find_chromium
+from tests.support.browser import find_chromium, launch
 from tests.support.node import find_node
 from tests.support.proxy import Proxy
 from tests.support.servers import serve, serve_asgi
@@ -19,11 +18,7 @@ fixture = pytest_asyncio.fixture(loop_scope="session")
 async def chromium():
     with needing_binaries():
         path = find_chromium()
-    options = [*_QUIET, f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1"]
-    async with (
-        async_playwright() as driver,
-        await driver.chromium.launch(executable_path=path, args=options) as browser,
-    ):
+    async with launch(path, f"--host-resolver-rules=MAP {INSECURE_HOST} 127.0.0.1") as browser:
         yield browser
 
 

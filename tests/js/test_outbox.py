@@ -79,7 +79,7 @@ async def test_three_lost_transmissions_return_the_draft_under_the_same_id(tab, 
 
 
 async def test_with_resending_off_a_loss_is_reported_and_an_edit_cancels_the_old_command(tabs, proxy, api):
-    tab = await tabs.open("resend: false")
+    tab = await tabs.open("resends: 0")
     proxy.cut_request_when = once(SEND)
     await tab.js("track('send', thread.send('hi', {id: 'c1'}))")
     assert await tab.outcome("send") == "outcome_unknown"

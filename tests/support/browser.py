@@ -18,9 +18,9 @@ def find_chromium():
 
 
 @contextlib.asynccontextmanager
-async def launch(path):
+async def launch(path, *options):
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=path, args=_QUIET)
+        browser = await playwright.chromium.launch(executable_path=path, args=[*_QUIET, *options])
         try:
             yield browser
         finally:

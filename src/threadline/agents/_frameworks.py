@@ -71,7 +71,9 @@ def from_openai_agents(
 
 def _require(module: str, *, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise ModuleNotFoundError(f"This wrapper needs an extra: pip install 'threadline[{extra}]'", name=module)
+        raise ModuleNotFoundError(
+            f"This wrapper needs Threadline's `{extra}` extra. Install Threadline with it.", name=module
+        )
 
 
 def _names(repeatable: Collection[str]) -> frozenset[str]:

@@ -84,4 +84,4 @@ class Storage:
         return asyncio.shield(asyncio.wrap_future(self._thread.submit(explained)))
 
     def _unavailable(self, why: str) -> ClientError:
-        return ClientError("outbox_unavailable", f"The outbox {self._path} cannot be used: {why}.")
+        return ClientError("storage_failed", f"The outbox {self._path} cannot be used: {why}.")

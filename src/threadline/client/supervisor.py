@@ -54,7 +54,7 @@ class Supervisor:
         self.changes = Changes()
         self.state: Connection = "closed"
         self._token = token
-        self._error: Exception = ClientError("closed", "The client is not open. Use it in `async with`.")
+        self._error: Exception = ClientError("client_closed", "The client is not open. Use it in `async with`.")
         self._obstacle: Exception | None = None  # Why the last probe found no server at all.
         self._has_been_online = False
         self._distrusts_sockets = False
@@ -68,13 +68,13 @@ class Supervisor:
         self.tasks.start(self._supervise())
 
     async def close(self) -> None:
-        self._give_up("closed", ClientError("closed", "The client was closed before the server had answered."))
+        self._give_up("closed", ClientError("client_closed", "The client was closed before the server had answered."))
         await self.tasks.stop()
         await self.transport.drop_sockets()
 
     def check_open(self) -> None:
         if self.state == "closed":
-            raise ClientError("closed", "The client is not open. Use it inside `async with`.")
+            raise ClientError("client_closed", "The client is not open. Use it inside `async with`.")
 
     def reconnect(self) -> None:
         self.check_open()
