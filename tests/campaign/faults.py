@@ -1,0 +1,128 @@
+"""The faults. Each waits until it has something to hit, so all that are counted have happened."""
+
+import asyncio
+import contextlib
+import itertools
+import signal
+import time
+
+import httpx2
+
+from tests.campaign.deployment import LEASE_SECONDS
+from tests.campaign.history import answer_of
+from tests.support.api import until
+
+# Faults are dealt from a deck that is shuffled when it runs out, so that a short campaign has every kind too.
+_ANY_STORE = {"kill": 3, "freeze": 2, "drain": 1, "cut": 4, "silence": 2, "lose_ack": 4, "lose_command": 3, "echo": 3}
+DECKS = {
+    "sqlite": _ANY_STORE,
+    "postgres": _ANY_STORE | {"lose_commit_ack": 3, "lose_commit": 1, "crash_database": 1, "restart_database": 1},
+}
+
+
+def deal(deck, count, random):
+    cards = [kind for kind, copies in deck.items() for _ in range(copies)]
+    shuffles = (random.sample(cards, len(cards)) for _ in itertools.count())
+    return list(itertools.islice(itertools.chain.from_iterable(shuffles), count))
+
+
+class Faults:
+    """Each public method but `inject` is a kind of fault, and returns what it hit."""
+
+    def __init__(self, deployment, links, history, random):
+        self._deployment = deployment
+        self._links = links
+        self._history = history
+        self._random = random
+
+    async def inject(self, kinds):
+        for kind in kinds:
+            await until(lambda: any(member.is_running for member in self._deployment.members))
+            await asyncio.sleep(self._random.uniform(0.1, 0.3))
+            target = await getattr(self, kind)()
+            self._history.faults.append((time.time(), kind, target))
+
+    async def kill(self):
+        member = await self._member()
+        member.end(signal.SIGKILL)
+        return member.name
+
+    async def drain(self):
+        member = await self._member()
+        member.end(signal.SIGTERM)
+        return member.name
+
+    async def freeze(self):
+        """Some freezes end within the lease, and some outlast it and the clients' patience too."""
+        member, seconds = await self._member(), self._random.uniform(0, 3 * LEASE_SECONDS)
+        member.freeze()
+        asyncio.get_running_loop().call_later(seconds, member.thaw)
+        return f"{member.name}, for {seconds:.2f} s"
+
+    async def cut(self):
+        link = await self._link()
+        link.cut()
+        return link.url
+
+    async def silence(self):
+        link = await self._link()
+        link.go_silent()
+        return link.url
+
+    async def lose_ack(self):
+        return await _cut_at(self._links, "cut_when", b'"duplicate":')
+
+    async def lose_command(self):
+        return await _cut_at(self._links, "cut_request_when", b'{"id":')
+
+    async def echo(self):
+        """A copy of a recent command arrives late, whatever became of the first."""
+        commands = await until(lambda: self._history.commands)
+        thread_id, command_id = key = self._random.choice(list(commands)[-30:])
+        api = self._random.choice(await until(self._deployment.apis))
+        with contextlib.suppress(httpx2.TransportError):
+            response = await api.http.post(f"/v1/threads/{thread_id}/commands", json=commands[key])
+            if response.status_code != 503:
+                self._history.answers.append(answer_of(thread_id, command_id, response.json()))
+        return command_id
+
+    async def lose_commit_ack(self):
+        return await _cut_at([self._deployment.database_link], "cut_when", b"COMMIT\0")
+
+    async def lose_commit(self):
+        return await _cut_at([self._deployment.database_link], "cut_request_when", b"COMMIT\0")
+
+    async def crash_database(self):
+        return await self._bounce(self._deployment.database.crash)
+
+    async def restart_database(self):
+        return await self._bounce(self._deployment.database.shut_down)
+
+    async def _bounce(self, stop):
+        await asyncio.to_thread(stop)
+        await asyncio.to_thread(self._deployment.database.start)
+        return "PostgreSQL"
+
+    async def _member(self):
+        return self._random.choice(await until(lambda: [m for m in self._deployment.members if m.is_running]))
+
+    async def _link(self):
+        return self._random.choice(await until(lambda: [link for link in self._links if link.is_in_use]))
+
+
+async def _cut_at(links, predicate, text):
+    """Cuts the first of the links to carry `text`, before it is passed on."""
+    hit = []
+
+    def trap(link):
+        def springs(data):
+            if hit or text not in data:
+                return False
+            hit.append(link.url)
+            return True
+
+        return springs
+
+    for link in links:
+        setattr(link, predicate, trap(link))
+    return (await until(lambda: hit))[0]
