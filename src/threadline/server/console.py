@@ -19,7 +19,9 @@ from threadline.server import requests
 from threadline.server.responses import json_response
 
 _PACKAGED = Path(__file__).with_name("js")
-_ROOT = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "js"  # A wheel's copy, or a checkout's.
+_ROOT = (
+    _PACKAGED if _PACKAGED.is_dir() else Path(__file__).resolve().parents[3] / "js"
+)  # A wheel's copy, or a checkout's.
 _MAX_CHARACTERS = 200_000
 _MAX_TEXTS = 20_000
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
