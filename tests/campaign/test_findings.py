@@ -28,16 +28,17 @@ async def test_a_store_closes_though_its_connection_is_lost_at_that_moment(clust
 
 
 @only_on("postgres")
-async def test_a_draining_server_turns_away_a_command_that_waits_for_a_lock(processes, db):
+async def test_a_draining_server_turns_away_the_commands_that_wait_for_a_lock(processes, db):
     server, holder = await processes.serve("--db", db), await open_store(db)
     async with holder.write() as transaction:
         assert await transaction.lock(["thread/t"], wait=False)
-        blocked = asyncio.create_task(server.api.post("send", text="Hi"))
+        blocked = asyncio.gather(*(server.api.post("send", text="Hi") for _ in range(10)))
+        await server.api.get("/v1/agents")  # It comes after the commands, so they have all been taken.
         await until(lambda: transaction.fetch("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
         server.send(signal.SIGTERM)
         while not blocked.done():
             await transaction.fetch("SELECT pg_sleep(0.02)")  # A holder that is idle would lose its lock.
     await holder.close()
 
-    assert problem(blocked.result()) == (503, "storage_unavailable")
+    assert set(map(problem, blocked.result())) == {(503, "storage_unavailable")}
     assert (await server.process.wait(), "ERROR" in server.log) == (0, False)

@@ -109,7 +109,8 @@ class Log:
                     return
                 if self.readers.released:  # A process that is draining will soon cut its requests off unanswered.
                     break
-            raise storage_unavailable("another process holds a lock and does not release it")
+            for each in (job, *self._waiting.pop(job.lock, ())):  # Those behind it have waited for the same lock.
+                self._fail(each, storage_unavailable("another process holds a lock and does not release it"))
         except Exception as error:
             self._fail(job, error)
         finally:
