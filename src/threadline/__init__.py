@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from threadline.app import App
     from threadline.client.client import Client
     from threadline.client.files import File
+    from threadline.client.run import RunHandle
+    from threadline.client.thread import ThreadHandle
     from threadline.client.tools import background
-    from threadline.client.views import RunView, ThreadView
+    from threadline.client.views import PendingSend, ReturnedDraft, RunView, ThreadView
     from threadline.core.commands import Receipt
     from threadline.core.errors import (
         ChildRunFailed,
@@ -33,10 +35,14 @@ __all__ = [
     "Client",
     "File",
     "Message",
+    "PendingSend",
     "Receipt",
+    "ReturnedDraft",
     "Run",
     "RunFailed",
+    "RunHandle",
     "RunView",
+    "ThreadHandle",
     "ThreadInfo",
     "ThreadView",
     "ThreadlineError",
@@ -55,10 +61,14 @@ _MODULE_BY_NAME = {
     "Client": "client.client",
     "File": "client.files",
     "Message": "core.messages",
+    "PendingSend": "client.views",
     "Receipt": "core.commands",
+    "ReturnedDraft": "client.views",
     "Run": "runtime.run",
     "RunFailed": "core.errors",
+    "RunHandle": "client.run",
     "RunView": "client.views",
+    "ThreadHandle": "client.thread",
     "ThreadInfo": "engine.session",
     "ThreadView": "client.views",
     "ThreadlineError": "core.errors",

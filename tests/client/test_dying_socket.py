@@ -142,7 +142,10 @@ async def test_in_an_outage_a_message_stays_pending_and_a_cancel_returns_it_whol
     await watcher.until(lambda view: view.fresh and not view.returned)
 
 
-async def test_cancelling_a_send_that_may_have_arrived_cancels_it_on_the_server(api, proxy, client, thread):
+@pytest.mark.parametrize("read", ["watch", "get"])
+async def test_cancelling_a_send_that_has_arrived_stops_its_run_and_leaves_no_draft(
+    api, proxy, client, thread, watch, read
+):
     def cut_and_refuse(data):
         proxy.refusing |= RECEIPT in data and proxy.cuts == 0
         return proxy.refusing
@@ -155,6 +158,28 @@ async def test_cancelling_a_send_that_may_have_arrived_cancels_it_on_the_server(
 
     proxy.refusing = False
     assert await api.status((await cancelling).run_id) == "cancelled"
+    view = await thread.get() if read == "get" else (await watch(thread)).view
+    assert (rows(view), view.returned) == (["Hi"], [])
+
+
+async def test_a_rewrite_or_an_edit_whose_outcome_is_unknown_cannot_be_duplicated(api, proxy, thread, watch):
+    await api.turn("one", message_id="m1")
+    await api.send("busy")
+
+    async def fail(command):
+        proxy.rewrite = lambda data: data.replace(RECEIPT, b"<" * len(RECEIPT))
+        assert await failure(command) == "malformed_reply"
+        proxy.rewrite = lambda data: data
+        return thread.view.returned[0]
+
+    edit = await fail(thread.edit_queued(await api.send("queued"), "edited"))
+    assert (await thread.send(edit.text, replaces=edit.id)).command_id == edit.id
+    assert await api.queue() == ["edited"]
+
+    rewrite = await fail(thread.rewrite("m1", "un"))
+    view = (await watch(thread)).view
+    assert (view.messages[0].text, view.returned) == ("un", [])
+    assert (await thread.send(rewrite.text, replaces=rewrite.id)).command_id == rewrite.id
 
 
 async def test_the_row_never_blinks_when_the_acknowledgement_outruns_the_event(api, proxy, client, thread, watch):
@@ -303,6 +328,20 @@ async def test_a_bad_gateway_is_an_outage_and_a_server_fault_is_an_unknown_outco
     async with gateway(app, answers) as url, Client(url) as client:
         assert await failure(client.thread("t").send("Hi")) == "internal_error"
         assert [draft.outcome for draft in client.thread("t").view.returned] == ["unknown"]
+
+
+@pytest.mark.parametrize(("before", "outcome"), [([], "refused"), ([Response(None, 520)], "unknown")])
+async def test_a_gateways_refusal_has_its_status_and_says_nothing_of_an_earlier_copy(api, app, before, outcome):
+    async with gateway(app, [*before, Response("<html>", 413)]) as url, Client(url) as client:
+        assert await failure(client.thread("t").send("Hi")) == "http_error"
+        [draft] = client.thread("t").view.returned
+    assert (draft.outcome, draft.error.code, draft.error.status) == (outcome, "http_error", 413)
+
+
+@pytest.mark.parametrize("status", [404, 500])
+async def test_connect_does_not_wait_for_some_other_server_to_stop_failing(status):
+    async with serve_asgi(Response("<html>", status)) as url, Client(url) as client:
+        assert await failure(client.connect()) == "http_error"
 
 
 async def test_connect_says_when_there_is_no_threadline_server():

@@ -3,7 +3,9 @@
 import asyncio
 import re
 import sys
+import typing
 
+import threadline
 from tests.support.servers import ENVIRONMENT, ROOT
 
 
@@ -29,3 +31,10 @@ async def test_the_example_runs(api, stage, tmp_path):
 async def test_the_client_loads_none_of_the_server():
     loaded = await python("import sys; from threadline import Client; print(*sys.modules)")
     assert {name.split(".")[1] for name in loaded.split() if name.startswith("threadline.")} == {"client", "core"}
+
+
+async def test_what_a_client_hands_out_has_a_public_type(client):
+    hints = typing.get_type_hints(threadline.ThreadView)
+    assert type(client.thread(thread_id="t")) is threadline.ThreadHandle
+    assert type(client.run(run_id="r")) is threadline.RunHandle
+    assert (hints["pending"], hints["returned"]) == (list[threadline.PendingSend], list[threadline.ReturnedDraft])

@@ -7,9 +7,11 @@ import time
 import httpx2
 import pytest
 from starlette.middleware.gzip import GZipMiddleware
+from starlette.responses import Response
 
-from tests.client.conftest import Watcher, failure, outage, texts
+from tests.client.conftest import IMAGE, Watcher, failure, outage, texts
 from tests.support.api import until
+from tests.support.database import execute
 from tests.support.proxy import Proxy, once
 from tests.support.servers import serve, serve_asgi
 from threadline import App, Client
@@ -248,6 +250,48 @@ async def test_a_gap_in_the_events_is_mended_by_a_new_snapshot(api, proxy, threa
     await api.turn("two")
     await watcher.until(lambda view: texts(view) == ["one", "one ", "two", "two "])
     assert proxy.count(b"GET /v1/threads/t ") == 2
+
+
+async def test_a_hole_in_a_threads_log_is_stepped_over_by_a_new_snapshot(api, proxy, client, thread, watch):
+    seq = (await api.turn("one"))[-1]["seq"]
+    watcher = await watch(thread)
+    await outage(proxy, client)
+    await api.turn("two")
+    await execute(api, "UPDATE blocks SET data = substr(data, 2) WHERE start >= $1", seq)
+    proxy.refusing = False
+    await watcher.until(lambda view: view.fresh and texts(view) == ["one", "one ", "two", "two "])
+
+
+async def test_a_gap_in_a_runs_events_is_reported(proxy, client):
+    proxy.rewrite = lambda data: data.replace(b'"run_seq":2,', b'"run_seq":3,')
+    assert await failure((await client.start_run("Hi", agent="echo")).wait()) == "events_missing"
+
+
+@pytest.mark.parametrize("status", [500, 520])
+async def test_readers_outlast_a_gateways_fault(api, app, watch, status):
+    run, failed = await api.send("Hi", agent="echo"), set()
+
+    async def gateway(scope, receive, send):
+        is_first = scope["path"] not in failed
+        failed.add(scope["path"])
+        await (Response("<html>", status) if is_first else app)(scope, receive, send)
+
+    async with serve_asgi(gateway) as url, Client(url) as client:
+        assert (await client.run(run).wait()).status == "completed"
+        watcher = await watch(client.thread("t"))
+        await watcher.until(lambda view: view.fresh)
+        await api.turn("two")
+        await watcher.until(lambda view: texts(view)[-1] == "two ")
+
+
+async def test_a_rewrite_keeps_the_attachments_of_a_message_that_no_view_has(api, thread):
+    first = await thread.send("Look", files=[IMAGE], agent="echo")
+    for number in range(26):
+        last = await api.send(str(number), agent="echo")
+    await api.finish(last)
+    await thread.rewrite(first.message_id, "See")
+    assert [part.get("text") or part["name"] for part in (await thread.get()).messages[0].parts] == ["See", "cat.png"]
+    assert await failure(thread.rewrite(first.message_id, "On another branch")) == "message_not_found"
 
 
 async def test_a_log_that_was_replaced_gives_a_new_snapshot(api, proxy, client, thread, watch, tmp_path):

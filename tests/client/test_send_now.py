@@ -2,7 +2,9 @@
 
 import asyncio
 
-from tests.client.conftest import SEND, failure, outage, queued, texts
+import pytest
+
+from tests.client.conftest import IMAGE, SEND, failure, outage, queued, texts
 from tests.support.api import until
 from tests.support.proxy import once
 from threadline import Client
@@ -110,6 +112,25 @@ async def test_an_edit_or_a_removal_that_meets_the_start_of_its_run_says_which_w
     assert [(draft.text, draft.outcome) for draft in thread.view.returned] == [("too late", "refused")]
     assert (await thread.cancel(three.run_id)).previous_status == "queued"
     assert (await thread.cancel(two.run_id)).previous_status == "running"
+
+
+@pytest.mark.parametrize("message", ["pending", "watched", "unwatched"])
+async def test_an_edit_keeps_the_attachments_unless_it_is_given_others(thread, watch, message):
+    async def parts():
+        return [part.get("text") or part["name"] for part in (await thread.get()).queue[0].message.parts]
+
+    await thread.send("one")
+    sending = asyncio.create_task(thread.send("two", files=[IMAGE], id="two"))
+    await asyncio.sleep(0)
+    name = "two" if message == "pending" else (await sending).run_id
+    if message == "watched":
+        await watch(thread)
+
+    await thread.edit_queued(name, "kept")
+    assert await parts() == ["kept", "cat.png"]
+    run_id = (await sending).run_id
+    await asyncio.gather(thread.edit_queued(run_id, "removed", files=[]), thread.edit_queued(run_id, "still"))
+    assert await parts() == ["still"]
 
 
 async def test_the_queue_is_seen_from_a_second_device_and_drains_with_no_client(api, proxy, stage, watch):

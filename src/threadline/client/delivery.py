@@ -38,7 +38,9 @@ class Delivery:
     def outcome_of(self, error: ThreadlineError) -> Outcome:
         if error.code == "command_cancelled":
             return "cancelled"
-        return "unknown" if self.in_doubt and not 400 <= error.status < 500 else "refused"
+        # The server would have answered an earlier copy's receipt. A gateway's refusal says nothing of one.
+        settles_doubt = 400 <= error.status < 500 and error.code != "http_error"
+        return "unknown" if self.in_doubt and not settles_doubt else "refused"
 
     async def attempt(self, transport: Transport) -> Receipt:
         """Raises a `Setback` if it should be called again."""
@@ -72,6 +74,8 @@ class Delivery:
                 self._failure = ClientError("outcome_unknown", detail)
             raise
         except ThreadlineError as error:
+            if error.code == "http_error":
+                self.in_doubt = was_in_doubt
             if error.status >= 500:
                 self._failure = None if self.entry.insists else error
             elif error.code == "file_not_found" and self.entry.files and not self._must_upload:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from threadline.client.failures import ClientError
 from threadline.client.files import File, part_of
 from threadline.core.errors import ThreadlineError, from_problem
-from threadline.core.messages import Message
+from threadline.core.messages import Message, Part
 from threadline.core.view import Snapshot
 
 Outcome = Literal["refused", "unknown", "cancelled"]
@@ -64,15 +64,25 @@ def given(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def content_of(text: str, files: Sequence[File]) -> dict[str, Any]:
-    if not files:
+def content_of(text: str, files: Sequence[File], kept: Sequence[Part] = ()) -> dict[str, Any]:
+    if not (files or kept):
         return {"text": text}
-    return {"parts": [*([{"type": "text", "text": text}] if text else []), *map(part_of, files)]}
+    return {"parts": [*([{"type": "text", "text": text}] if text else []), *kept, *map(part_of, files)]}
+
+
+def attachments_in(parts: list[Part]) -> list[Part]:
+    return [part for part in parts if part["type"] != "text"]
 
 
 def messages_in(snapshot: Snapshot) -> list[Message]:
     queued = [message for run in snapshot.queue for message in (*run.earlier_messages, run.message)]
     return [*snapshot.messages, *queued, *snapshot.steering]
+
+
+def message_named(snapshot: Snapshot, name: str) -> Message | None:
+    """By its own id, or by that of its run."""
+    queued = (run.message for run in snapshot.queue if run.run_id == name)
+    return next(queued, None) or next((m for m in messages_in(snapshot) if name in (m.id, m.run_id)), None)
 
 
 def run_meant(snapshot: Snapshot, unseen: Iterable[Entry]) -> RunName | None:

@@ -20,11 +20,11 @@ _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
 class ClientError(ThreadlineError):
-    """An error that no server sent, so its `status` is 0."""
+    """An error that no Threadline server sent. Its `status` is 0, unless something else answered with one."""
 
-    def __init__(self, code: str, detail: str) -> None:
+    def __init__(self, code: str, detail: str, status: int = 0) -> None:
         Exception.__init__(self, code, detail)
-        self.code, self.detail, self.fields, self.status = code, detail, {}, 0
+        self.code, self.detail, self.fields, self.status = code, detail, {}, status
 
 
 class Setback(Exception):
@@ -42,6 +42,14 @@ class Disconnected(Setback):
 
 class Silent(Disconnected):
     """A socket stayed open and carried nothing. Those opened beside it are suspect too."""
+
+
+class ForeignFault(Disconnected):
+    """A 5xx that is a gateway's passing fault, or else the answer of some other server at the URL."""
+
+    def __init__(self, error: ClientError, retry_after_seconds: float) -> None:
+        super().__init__(f"HTTP {error.status}", retry_after_seconds=retry_after_seconds)
+        self.error = error
 
 
 class Unauthenticated(Setback):
@@ -68,7 +76,8 @@ def classified(url: str) -> Iterator[None]:
 def failure_of_response(response: httpx2.Response, url: str) -> Exception:
     """A status with no problem document is from a gateway, or answers a HEAD."""
     status, pause = response.status_code, _retry_after_seconds(response.headers)
-    if response.headers.get("content-type") == "application/problem+json" and response.content:
+    is_problem = response.headers.get("content-type") == "application/problem+json"
+    if is_problem and response.content:
         return _failure_of_problem(response.content, pause, was_accepted=False)
     if status == 401:
         error = ThreadlineError("unauthenticated", f"{url} refused the credentials. Give a valid token.")
@@ -77,7 +86,11 @@ def failure_of_response(response: httpx2.Response, url: str) -> Exception:
         return Setback("HTTP 429", may_have_acted=False, retry_after_seconds=pause)
     if status in (408, 502, 503, 504):
         return Disconnected(f"HTTP {status}", retry_after_seconds=pause)
-    return _malformed(f"{url} answered HTTP {status}.")
+    if status < 400:
+        return _malformed(f"{url} answered HTTP {status}.")
+    detail = f"{url} answered HTTP {status}. Is it a Threadline server? If so, check the proxy in front of it."
+    foreign = ClientError("http_error", detail, status)
+    return ForeignFault(foreign, pause) if status >= 500 and not is_problem else foreign
 
 
 def failure_of_frame(data: str) -> Exception:

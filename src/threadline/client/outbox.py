@@ -109,16 +109,29 @@ class Outbox:
     def reconcile(self, line: Line) -> None:
         """Lets go of what the line's snapshot has reached, in the same step as its views come to show that."""
         snapshot = line.snapshot
-        shown = {message.id for message in messages_in(snapshot)} if snapshot and line.deliveries else set()
+        shown: set[str] = set()
+        if snapshot and line.deliveries:
+            shown = {message.id for message in messages_in(snapshot)}
+            self.retire_drafts(line, snapshot)
         for delivery in list(line.deliveries.values()):
-            if not delivery.is_seen and delivery.entry.id in shown and delivery.entry.outcome in (None, "unknown"):
-                delivery.is_seen = True
-                if delivery.entry.returned:  # It did arrive. Only its id is still of use, should it be sent again.
-                    self._unsave(delivery.entry)
+            delivery.is_seen |= delivery.entry.id in shown and not delivery.entry.returned
             receipt = delivery.answer.result() if delivery.answer.done() else None
             if isinstance(receipt, Receipt) and (not line.is_watched or (snapshot and snapshot.seq >= receipt.seq)):
                 self._remove(delivery)
         line.changes.notify()
+
+    def retire_drafts(self, line: Line, snapshot: Snapshot) -> None:
+        """Lets go of drafts that did arrive. Only the id of one is still of use, should it be sent again."""
+        for delivery in line.deliveries.values():
+            entry = delivery.entry
+            if delivery.is_seen or entry.outcome not in ("unknown", "cancelled"):
+                continue
+            # A cancel takes a message out of the queue, but not out of the transcript.
+            lasting = snapshot.messages if entry.outcome == "cancelled" else messages_in(snapshot)
+            if any(message.id == entry.id for message in lasting):
+                delivery.is_seen = True
+                self._unsave(entry)
+                line.changes.notify()
 
     async def _deliver(self, delivery: Delivery, saved: asyncio.Future[None] | None) -> None:
         entry, line = delivery.entry, self.line(delivery.entry.thread_id)

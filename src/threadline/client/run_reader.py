@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from threadline.client.concurrency import Changes
-from threadline.client.failures import Setback
+from threadline.client.failures import ClientError, Setback
 from threadline.client.outbox import Outbox
 from threadline.client.readers import Reader, events_of
 from threadline.client.supervisor import Supervisor
@@ -58,7 +58,7 @@ class RunReader(Reader[RunView]):
         for event in events_of(page.items):
             if event.run_seq > self._run_seq + 1:
                 missing = f"Events {self._run_seq + 1} to {event.run_seq - 1} of run {self._run.id!r} are missing."
-                raise ThreadlineError("stream_damaged", missing)
+                raise ClientError("events_missing", missing)
             if event.run_seq > self._run_seq:
                 self._apply(event)
                 self._backoff.reset()

@@ -64,7 +64,8 @@ class Cursor:
                 lambda: follow(self._path, self._offset, self._wait_seconds, self._take), self._backoff
             )
         except ThreadlineError as error:
-            if error.status == 404 and self._offset == "-1" and self._may_appear and await self._may_appear():
+            is_absent = error.status == 404 and error.code != "http_error"
+            if is_absent and self._offset == "-1" and self._may_appear and await self._may_appear():
                 return False
             raise
         return True

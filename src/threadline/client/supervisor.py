@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from threadline.client.concurrency import Changes, Tasks
-from threadline.client.failures import ClientError, Disconnected, Setback, Silent, Unauthenticated
+from threadline.client.failures import ClientError, Disconnected, ForeignFault, Setback, Silent, Unauthenticated
 from threadline.client.transport import Transport
 from threadline.core.errors import ThreadlineError
 
@@ -184,7 +184,9 @@ class Supervisor:
         try:
             await self.transport.get("/v1/agents", dict[str, Any])
         except Setback as setback:
-            if isinstance(setback, Disconnected) and not setback.may_have_acted:
+            if isinstance(setback, ForeignFault):
+                self._obstacle = setback.error
+            elif isinstance(setback, Disconnected) and not setback.may_have_acted:
                 advice = "Start `threadline serve`, or check the URL."
                 self._obstacle = ClientError("unreachable", f"Cannot reach {self.transport.url} ({setback}). {advice}")
             return setback

@@ -5,18 +5,30 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from threadline.client.entries import Entry, RunName, command_of, content_of, given, messages_in, new_id, run_meant
+from threadline.client.entries import (
+    Entry,
+    RunName,
+    attachments_in,
+    command_of,
+    content_of,
+    given,
+    message_named,
+    messages_in,
+    new_id,
+    run_meant,
+)
 from threadline.client.files import File
 from threadline.client.outbox import Outbox
 from threadline.client.readers import Readers
 from threadline.client.streams import Cursor
 from threadline.client.supervisor import Supervisor
-from threadline.client.thread_reader import ThreadReader
+from threadline.client.thread_reader import Older, ThreadReader
 from threadline.client.transport import thread_path
 from threadline.client.views import ThreadView, thread_view
 from threadline.core.commands import IfBusy, Receipt
 from threadline.core.errors import ThreadlineError
 from threadline.core.limits import check_id
+from threadline.core.messages import Part
 from threadline.core.view import Snapshot
 
 
@@ -47,6 +59,7 @@ class ThreadHandle:
     async def get(self) -> ThreadView:
         """One view, straight from the server."""
         snapshot = await self._supervisor.get(self._path, Snapshot)
+        self._outbox.retire_drafts(self._line, snapshot)
         return thread_view(snapshot, self._line, fresh=True)
 
     def events(self) -> AsyncGenerator[dict[str, Any]]:
@@ -97,10 +110,11 @@ class ThreadHandle:
         """Interrupts the active run and starts this queued one."""
         return await self._command("promote", self._name(run_id), **given(interrupts=self._interrupts()))
 
-    async def edit_queued(self, run_id: str, text: str, *, files: Sequence[File] = ()) -> Receipt:
-        """Replaces a queued message, attachments and all. Too late is `already_started`."""
+    async def edit_queued(self, run_id: str, text: str, *, files: Sequence[File] | None = None) -> Receipt:
+        """Changes a queued message's text, and its attachments if `files` is given. Too late is `already_started`."""
         field, name = self._name(run_id)
-        return await self._with_content("edit_queued", text, files, **{field: name})
+        kept = [] if files is not None else await self._attachments(run_id) or []
+        return await self._with_content("edit_queued", text, files or (), kept, **{field: name})
 
     async def move_queued(self, run_id: str, position: int) -> Receipt:
         return await self._command("move_queued", self._name(run_id), position=position)
@@ -122,9 +136,15 @@ class ThreadHandle:
         """Answers again, on a new branch."""
         return await self._command("regenerate", message_id=message_id)
 
-    async def rewrite(self, message_id: str, text: str, *, files: Sequence[File] = ()) -> Receipt:
-        """Asks something else in a message's place, on a new branch."""
-        return await self._with_content("rewrite_message", text, files, message_id=message_id)
+    async def rewrite(self, message_id: str, text: str, *, files: Sequence[File] | None = None) -> Receipt:
+        """Asks something else in a message's place, on a new branch, with its attachments unless `files` is given."""
+        kept = [] if files is not None else await self._attachments(message_id, search_history=True)
+        if kept is None:
+            detail = f"Message {message_id!r} is not on the current branch. To rewrite one on another, give `files`."
+            raise ThreadlineError("message_not_found", detail)
+        command_id = new_id()
+        ids = {"id": command_id, "message_id": message_id, "new_message_id": command_id}
+        return await self._with_content("rewrite_message", text, files or (), kept, **ids)
 
     async def switch_branch(self, message_id: str) -> Receipt:
         return await self._command("switch_branch", message_id=message_id)
@@ -143,12 +163,12 @@ class ThreadHandle:
         if earlier is None:
             raise ValueError(f"There is no draft {draft_id!r} to replace. Give the id of one in `view.returned`.")
         old = earlier.entry
-        may_be_there = old.type == "send" and old.outcome in (None, "unknown")
+        may_be_there = old.outcome in (None, "unknown")
         if may_be_there and (old.text, old.files) == (entry.text, entry.files):
             return await self._submit(old)
         if old.returned is None:
             raise ValueError(f"Message {draft_id!r} is still pending. Cancel it before you replace it.")
-        if may_be_there:
+        if may_be_there and old.type != "edit_queued":  # An edit has no run of its own to cancel.
             self._outbox.submit(self._entry("cancel", command_id=draft_id))
         delivery = self._outbox.submit(entry)
         if entry.id != draft_id:
@@ -172,6 +192,26 @@ class ThreadHandle:
             if error.code != "thread_not_found":
                 raise
             return Snapshot(id=self.id)
+
+    async def _attachments(self, name: str, *, search_history: bool = False) -> list[Part] | None:
+        """None if there is no such message or run. It waits only if neither the outbox nor the view has it."""
+        view = self.view
+        message = message_named(view, name)
+        names = {name, message.id, message.run_id} if message else {name}
+        for delivery in reversed(self._line.unseen()):
+            entry = delivery.entry
+            if entry.text is not None and names & {entry.id, *map(entry.command.get, ("run_id", "command_id"))} - {
+                None
+            }:
+                return attachments_in(entry.command.get("parts", []))
+        if message is None:
+            page = await self._snapshot_or_empty()
+            while (message := message_named(page, name)) is None:
+                if not (search_history and page.messages and page.messages[0].parent_id):
+                    return None
+                older = await self._supervisor.get(f"{self._path}/messages", Older, before=page.messages[0].id)
+                page = Snapshot(id=self.id, messages=older.messages)
+        return attachments_in(message.parts) if message.role == "user" else []
 
     def _run_meant(self, snapshot: Snapshot) -> RunName | None:
         shown = {message.id for message in messages_in(snapshot)}
@@ -197,8 +237,10 @@ class ThreadHandle:
         named: dict[str, Any] = {run[0]: run[1]} if run else {}
         return await self._submit(self._entry(kind, **named, **fields))
 
-    async def _with_content(self, kind: str, text: str, files: Sequence[File], **fields: Any) -> Receipt:
-        command = command_of(type=kind, **content_of(text, files), **fields)
+    async def _with_content(
+        self, kind: str, text: str, files: Sequence[File], kept: list[Part], **fields: Any
+    ) -> Receipt:
+        command = command_of(type=kind, **content_of(text, files, kept), **fields)
         return await self._submit(Entry(thread_id=self.id, command=command, text=text, files=list(files)))
 
     async def _submit(self, entry: Entry) -> Receipt:

@@ -16,7 +16,7 @@ from threadline.core.messages import Message
 from threadline.core.view import Snapshot, View
 
 
-class _Older(Struct):
+class Older(Struct):
     messages: list[Message]
 
 
@@ -45,7 +45,7 @@ class ThreadReader(Reader[ThreadView]):
         if not shown.has_more:
             return
         first = shown.messages[0]
-        page = await self._supervisor.get(f"{self._path}/messages", _Older, before=first.id, limit=limit)
+        page = await self._supervisor.get(f"{self._path}/messages", Older, before=first.id, limit=limit)
         shown = self._with_older()
         if shown.messages and shown.messages[0].id == first.id:
             self._older = page.messages + shown.messages[: len(shown.messages) - len(self._snapshot.messages)]
@@ -62,7 +62,7 @@ class ThreadReader(Reader[ThreadView]):
             except ThreadlineError as error:
                 if error.code == "thread_not_found" and not self._snapshot.seq:
                     continue
-                if error.code not in ("thread_not_found", "log_replaced", "events_expired"):
+                if error.code not in ("thread_not_found", "log_replaced", "events_expired", "stream_damaged"):
                     raise
                 raise self._resync(error.detail) from None
             raise thread_deleted(self._snapshot.id)

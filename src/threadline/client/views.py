@@ -16,7 +16,7 @@ from threadline.core.thread import Request
 from threadline.core.view import Snapshot
 
 
-class Pending(Struct):
+class PendingSend(Struct):
     """A send that the view has not reached. Its `id` is that of its message too."""
 
     id: str
@@ -25,7 +25,7 @@ class Pending(Struct):
     state: State
 
 
-class Draft(Struct):
+class ReturnedDraft(Struct):
     """What was typed for a command that failed. It is kept until it is sent again or dismissed."""
 
     id: str
@@ -39,8 +39,8 @@ class ThreadView(Snapshot, kw_only=True):
     """A thread's snapshot, with what this client has yet to add to it. `fresh` says that it is level with the log."""
 
     fresh: bool
-    pending: list[Pending]
-    returned: list[Draft]
+    pending: list[PendingSend]
+    returned: list[ReturnedDraft]
 
 
 class RunView(Struct, kw_only=True):
@@ -67,7 +67,8 @@ def thread_view(snapshot: Snapshot, line: Line, fresh: bool) -> ThreadView:
         if entry.text is None or delivery.is_seen:
             continue
         if entry.returned:
-            returned.append(Draft(entry.id, entry.text, entry.files, entry.returned.error(), entry.returned.outcome))
+            error, outcome = entry.returned.error(), entry.returned.outcome
+            returned.append(ReturnedDraft(entry.id, entry.text, entry.files, error, outcome))
         elif entry.type == "send":
-            pending.append(Pending(entry.id, entry.text, entry.files, delivery.state))
+            pending.append(PendingSend(entry.id, entry.text, entry.files, delivery.state))
     return ThreadView(**asdict(snapshot), fresh=fresh, pending=pending, returned=returned)
