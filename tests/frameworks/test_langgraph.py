@@ -1,13 +1,15 @@
+import asyncio
+
 import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import RemoveMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import ToolException, tool
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, ToolRuntime
-from langgraph.types import Command, Send, interrupt
+from langgraph.prebuilt import ToolNode, ToolRuntime, tools_condition
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 
-from tests.frameworks.langgraph_app import looping
+from tests.frameworks.langgraph_app import looping, model_request
 from tests.frameworks.script import calls, effects, harness_for, look_up
 from tests.support.agents import note
 from threadline.agents import from_langgraph
@@ -72,6 +74,41 @@ async def test_a_wrapped_tool_node_still_never_repeats_a_call(wrapping):
 
     assert (calls(run), effects()) == ([("look_up", "outcome_unknown")], ["model", "look_up", "model"])
     assert run.status == "completed"
+
+
+@pytest.mark.parametrize("crash", [None, "after", "during"])
+@pytest.mark.parametrize("retrying", ["policy", "with_retry", "subgraph"])
+async def test_a_retry_repeats_only_the_calls_that_raised(retrying, crash):
+    async def pay(order: str):
+        """Is still at work when its neighbour raises."""
+        note("pay")
+        await asyncio.sleep(0.05)
+        return "paid"
+
+    async def flaky(order: str):
+        """Fails twice."""
+        note("flaky")
+        if effects().count("flaky") < 3:
+            raise ConnectionError
+        return "at last"
+
+    tools, policy = ToolNode([pay, flaky]), RetryPolicy(initial_interval=0, jitter=False)
+    if retrying == "policy":
+        builder = StateGraph(MessagesState).add_node(model_request).add_node(tools, retry_policy=policy)
+        builder.add_edge(START, "model_request").add_edge("tools", "model_request")
+        builder.add_conditional_edges("model_request", tools_condition)
+    elif retrying == "subgraph":
+        builder = StateGraph(MessagesState).add_node("inner", looping(tools).compile(), retry_policy=policy)
+        builder.add_edge(START, "inner")
+    else:
+        builder = looping(tools.with_retry(wait_exponential_jitter=False))
+    async with harness_for(from_langgraph(builder.compile())) as harness:
+        if crash:
+            harness.crash(**{crash: "pay"})
+        run = await harness.send("pay+flaky")
+
+    assert sorted(effects()) == ["flaky"] * 3 + ["model"] * 2 + ["pay"]
+    assert run.text.endswith(" / at last" if crash == "during" else "Checking. Done: paid / at last")
 
 
 async def test_a_node_that_is_cut_short_repeats_what_its_own_code_calls():

@@ -40,6 +40,24 @@ async def test_a_denial_binds_even_if_the_tool_no_longer_needs_approval():
     assert (calls(run), effects()) == ([("refund", "denied")], ["model", "model"])
 
 
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [({}, "An error occurred while running the tool."), ({"failure_error_function": lambda *_: "Sorry."}, "Sorry.")],
+)
+async def test_a_tool_that_raises_has_failed_and_the_model_gets_the_sdks_message(options, told):
+    def broken(order: str):
+        raise ConnectionError("secret")
+
+    agent = scripted(function_tool(broken, **options), function_tool(look_up))
+    async with harness_for(from_openai_agents(agent)) as harness:
+        harness.crash(after="look_up")
+        run = await harness.send("broken look_up")
+
+    assert calls(run) == [("broken", "failed"), ("look_up", "completed")]
+    assert run.text.endswith(f"Done: {told} / found 7")
+    assert "secret" not in str(run.events)
+
+
 async def test_a_tools_timeout_is_recorded_as_its_result():
     async with harness_for(from_openai_agents(scripted(function_tool(charge, timeout=0.01)))) as harness:
         harness.crash(after="charge")

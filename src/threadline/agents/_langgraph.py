@@ -30,6 +30,7 @@ from threadline.runtime.run import Run
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 # Keys of the config. LangGraph keeps those that begin with two underscores out of traces.
 _BRIDGE, _PLACE, _KNOWN = "__threadline_bridge", "__threadline_place", "__threadline_known"
+_FINISHED = "__threadline_finished"  # The records of nodes and calls, for when LangGraph retries what holds them.
 _serializer = JsonPlusSerializer()
 
 
@@ -61,7 +62,7 @@ def adapt(
     async def langgraph(run: Run) -> Any:
         bridge = Bridge(run, repeatable)
         messages = as_messages(await read_history(run, history_limit))
-        ours = {_BRIDGE: bridge, _PLACE: "", _KNOWN: {message.id for message in messages}}
+        ours = {_BRIDGE: bridge, _PLACE: "", _KNOWN: {message.id for message in messages}, _FINISHED: {}}
         config: RunnableConfig = {"configurable": {"run": run, "thread_id": run.thread_id, **ours}}
         state = await bridge.host(
             recorded.ainvoke({"messages": messages}, config, context=await made_from(run, context))
@@ -89,6 +90,7 @@ def _opened(runnable: Runnable[Any, Any], approval: bool) -> Runnable[Any, Any] 
     if isinstance(runnable, ToolNode):
         node: Any = copy.copy(runnable)
         node.afunc, node._arun_one = node._afunc, functools.partial(_call_tool, runnable._arun_one, approval)
+        node._combine_tool_outputs = functools.partial(_combine, runnable._combine_tool_outputs)
         return node  # type: ignore[no-any-return]
     if isinstance(runnable, CompiledStateGraph) and not approval:
         return _recorded_graph(runnable)
@@ -126,12 +128,13 @@ class _Node(Runnable[Any, Any]):
             node.__name__ = metadata["langgraph_node"]
             return await bridge.step(place, node)  # type: ignore[no-any-return]
 
-        return await _until_answered(attempt, config, place)
+        return await _until_answered(attempt, config, place, place)
 
 
 async def _call_tool(
     invoke: Callable[..., Awaitable[Any]], approval: bool, call: ToolCall, input_type: str, runtime: ToolRuntime
 ) -> Any:
+    """An exception is returned for `_combine` to raise, so that no retry begins while a neighbour is at work."""
     configurable = runtime.config["configurable"]
     place, tries = f"{configurable[_PLACE]} {call['id']}", itertools.count()
 
@@ -144,24 +147,35 @@ async def _call_tool(
             return await bridge.call(place, call["name"], call["args"], execute, approval=approval and not next(tries))
         except ToolError as error:
             return {"kept": error.kept}
+        except (ToolDenied, ToolOutcomeUnknown) as error:
+            text = NO_RESULT["denied" if isinstance(error, ToolDenied) else "outcome_unknown"]
+            message = ToolMessage(text, id=place, name=call["name"], tool_call_id=call["id"], status="error")
+            return {"kept": _dump(message)}
 
-    try:
-        return await _until_answered(attempt, runtime.config, place)
-    except (ToolDenied, ToolOutcomeUnknown) as error:
-        text = NO_RESULT["denied" if isinstance(error, ToolDenied) else "outcome_unknown"]
-        return ToolMessage(text, id=place, name=call["name"], tool_call_id=call["id"], status="error")
+    try:  # A model may give two calls one id.
+        return await _until_answered(attempt, runtime.config, place, f"{place} {call['name']} {call['args']}")
+    except Exception as error:
+        return error
+
+
+def _combine(combine: Callable[..., Any], outputs: list[Any], input_type: str) -> Any:
+    for output in outputs:
+        if isinstance(output, Exception):
+            raise output
+    return combine(outputs, input_type)
 
 
 async def _until_answered(
-    attempt: Callable[[RunnableConfig], Awaitable[dict[str, Any]]], config: RunnableConfig, place: str
+    attempt: Callable[[RunnableConfig], Awaitable[dict[str, Any]]], config: RunnableConfig, place: str, key: str
 ) -> Any:
     """As in LangGraph, what called `interrupt()` runs again from its start. Here its neighbours do not."""
     bridge: Bridge = config["configurable"][_BRIDGE]
+    finished: dict[str, dict[str, Any]] = config["configurable"][_FINISHED]
+    record = finished.get(key)
     answers: list[Any] = []
-    while True:
+    while record is None:
         try:
-            record = await attempt(_answering(config, deque(answers)))
-            break
+            record = finished[key] = await attempt(_answering(config, deque(answers)))
         except Interrupted as interrupted:
             answers.append(await bridge.wait(place, functools.partial(bridge.run.ask, interrupted.question)))
     output = _load(record["kept"])

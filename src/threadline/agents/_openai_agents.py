@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Any
 
 import agents as sdk
-from agents.tool import invoke_function_tool
+from agents.tool import _FailureHandlingFunctionToolInvoker, invoke_function_tool
 from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
 from pydantic_core import to_jsonable_python
@@ -23,6 +23,14 @@ from threadline.runtime.run import Run
 # The SDK runs these in this process by paths of their own, so each replay would run them again.
 _UNRECORDED = (sdk.ApplyPatchTool, sdk.ComputerTool, sdk.CustomTool, sdk.LocalShellTool, sdk.ShellTool)
 _MEDIA = (sdk.ToolOutputText, sdk.ToolOutputImage, sdk.ToolOutputFileContent)
+
+
+class ToolError(Exception):
+    """What the SDK tells the model in place of a tool's exception, so that its tool part ends as failed."""
+
+    def __init__(self, output: Any) -> None:
+        super().__init__(as_text(output))
+        self.output = output
 
 
 def adapt(
@@ -108,14 +116,15 @@ def _recorded_model(model: str | sdk.Model | None, bridge: Bridge) -> str | sdk.
 def _recorded_tool(tool: sdk.FunctionTool, bridge: Bridge) -> sdk.FunctionTool:
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         async def execute() -> dict[str, Any]:
-            output = await invoke_function_tool(function_tool=tool, context=context, arguments=arguments)
-            return {"shown": _as_json(output, tool)}
+            return {"shown": await _output_of(tool, context, arguments)}
 
         verdict = await evaluate_function_tool_approval(tool, context, arguments, context.tool_call_id)
         approval = verdict.outcome != "invoke"
         shown = _as_object(arguments, "input")
         try:
             output = (await bridge.call(context.tool_call_id, tool.name, shown, execute, approval=approval))["shown"]
+        except ToolError as error:
+            output = error.output
         except ToolDenied:
             output = NO_RESULT["denied"]
         except ToolOutcomeUnknown:
@@ -127,6 +136,25 @@ def _recorded_tool(tool: sdk.FunctionTool, bridge: Bridge) -> sdk.FunctionTool:
     recorded.needs_approval, recorded.timeout_seconds, recorded._output_type_adapter = False, None, None
     recorded.on_invoke_tool = invoke
     return recorded
+
+
+async def _output_of(tool: sdk.FunctionTool, context: ToolContext[Any], arguments: str) -> Any:
+    """The SDK returns a message for an exception. Only its invoker's callback tells that from a result."""
+    has_raised = False
+    if isinstance(tool.on_invoke_tool, _FailureHandlingFunctionToolInvoker):
+        report = tool.on_invoke_tool._on_handled_error
+
+        def note(*details: Any) -> None:
+            nonlocal has_raised
+            has_raised = True
+            report(*details)
+
+        tool = copy.copy(tool)  # The copy has an invoker of its own.
+        tool.on_invoke_tool._on_handled_error = note  # type: ignore[attr-defined]
+    output = _as_json(await invoke_function_tool(function_tool=tool, context=context, arguments=arguments), tool)
+    if has_raised:
+        raise ToolError(output)
+    return output
 
 
 def _refuse_unrecorded(tools: list[sdk.Tool]) -> None:
