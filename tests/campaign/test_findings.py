@@ -8,6 +8,8 @@ from tests.support.api import problem, until
 from tests.support.proxy import Proxy
 from threadline.store import open_store
 
+AGENTS = "tests.support.agents:app"
+
 
 async def test_a_store_closes_though_its_connection_is_lost_at_that_moment(cluster):
     closing = []
@@ -42,3 +44,12 @@ async def test_a_draining_server_turns_away_the_commands_that_wait_for_a_lock(pr
 
     assert set(map(problem, blocked.result())) == {(503, "storage_unavailable")}
     assert (await server.process.wait(), "ERROR" in server.log) == (0, False)
+
+
+@only_on("postgres")
+async def test_a_worker_with_no_time_left_to_drain_exits_cleanly(processes, db):
+    server = await processes.serve(AGENTS, "--db", db, "--no-worker")
+    worker = await processes.worker(AGENTS, "--db", db, "--drain", 0)
+    await server.api.wait_for(await server.api.send("Hi", agent="gated"), "part.delta")
+
+    assert (await worker.stop(signal.SIGTERM), "Traceback" in worker.log) == (0, False)

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
@@ -53,6 +54,7 @@ class Attempt:
         self._waiting_since: float | None = None
         self._has_news = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._drain_at = math.inf  # Not read from its timer: uvloop gives a plain handle for one that is already due.
         self._awaits_first_text = claim.run.record.attempt == 1
         self._revoked = False
         _measure_start(claim)
@@ -94,7 +96,8 @@ class Attempt:
 
     def drain(self, seconds: float) -> None:
         """Hands the run over once no step is in flight, or after `seconds`. One that cannot resume gets them all."""
-        if "drain" not in self._timers or self._loop.time() + seconds < self._timers["drain"].when():
+        if (drain_at := self._loop.time() + seconds) < self._drain_at:
+            self._drain_at = drain_at
             self._set_timer("drain", seconds, self._hand_over)
         self._steps.paused = self._agent.on_crash == "resume"
         self._wake.set()
