@@ -1,4 +1,4 @@
-/** What has been typed into a thread and not sent. Its text outlives a reload; its files, a look at another thread. */
+/** What has been typed into a thread and not sent. Its files outlive a look at another thread; the rest, a reload. */
 
 import { storageKey } from "./server.js";
 
@@ -10,8 +10,11 @@ export class Draft extends EventTarget {
   files = [];
   /** @type {string | undefined} The returned draft that this one was made from. */
   replaces;
+  /** @type {string} */
   text;
   #key;
+  /** A reload took its files, and the returned draft that it was made from still has them. */
+  #lacksFiles;
 
   /** @param {string} threadId */
   static of(threadId) {
@@ -24,7 +27,10 @@ export class Draft extends EventTarget {
   constructor(threadId) {
     super();
     this.#key = storageKey(`draft:${threadId}`);
-    this.text = sessionStorage.getItem(this.#key) ?? "";
+    const { text = "", replaces } = JSON.parse(sessionStorage.getItem(this.#key) ?? "{}");
+    this.text = text;
+    this.replaces = replaces;
+    this.#lacksFiles = Boolean(replaces);
   }
 
   get isEmpty() {
@@ -36,8 +42,16 @@ export class Draft extends EventTarget {
     Object.assign(this, changes);
     if (this.isEmpty) this.replaces = undefined;
     this.dispatchEvent(new Event("change"));
-    if (this.text) sessionStorage.setItem(this.#key, this.text);
+    if (this.text) sessionStorage.setItem(this.#key, JSON.stringify({ text: this.text, replaces: this.replaces }));
     else sessionStorage.removeItem(this.#key);
+  }
+
+  /** @param {{ id: string, files: File[] }[]} returned */
+  recoverFiles(returned) {
+    const source = this.#lacksFiles && returned.find(({ id }) => id === this.replaces);
+    if (!source) return;
+    this.#lacksFiles = false;
+    this.add("", source.files);
   }
 
   /**

@@ -16,7 +16,10 @@ import { announce, leaveToReturned } from "./notices.js";
 export function showReturned({ thread, draft, signal }) {
   const list = new List(byId("returned"), ({ id, outcome }) => id + outcome, returnedRow, byId("draft"));
   // One that is being edited stays in the outbox until it is sent, so that a reload cannot lose its files.
-  const draw = () => list.update(thread.view.returned.filter(({ id }) => id !== draft.replaces));
+  const draw = () => {
+    draft.recoverFiles(thread.view.returned);
+    list.update(thread.view.returned.filter(({ id }) => id !== draft.replaces));
+  };
 
   /** @param {ReturnedDraft} returned */
   function returnedRow({ id, text, files, error, outcome }) {

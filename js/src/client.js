@@ -6,6 +6,7 @@
 /** @import { Connection, RunRecord, Status, ThreadSummary } from "./types.js" */
 
 import { newId } from "./digest.js";
+import { clientError, hasCode } from "./errors.js";
 import { HttpLink } from "./http.js";
 import { Outbox } from "./outbox.js";
 import { Run } from "./run.js";
@@ -27,6 +28,7 @@ import { Thread } from "./thread.js";
  */
 
 export class Client {
+  #url;
   #supervisor;
   #outbox;
   #threads;
@@ -34,7 +36,7 @@ export class Client {
 
   /** @param {ClientOptions} [options] */
   constructor(options = {}) {
-    const url = baseUrl(options.url);
+    const url = (this.#url = baseUrl(options.url));
     const { token, tools = {}, resends = 2, storage = globalThis.indexedDB ? `threadline:${url}` : null } = options;
     const supervisor = (this.#supervisor = new Supervisor(transportsOf(url, options), token));
     const outbox = (this.#outbox =
@@ -70,6 +72,17 @@ export class Client {
    */
   onConnection(listener) {
     return this.#supervisor.watchers.add((state) => listener(state, this.#supervisor.error));
+  }
+
+  /** Resolves once the client is online. Unlike any other call, it rejects if the attempt to connect has failed. */
+  async connect() {
+    const supervisor = this.#supervisor;
+    while (supervisor.state === "connecting") await supervisor.watchers.changed();
+    supervisor.signal.throwIfAborted();
+    if (supervisor.state === "online") return;
+    if (!hasCode(supervisor.error, "disconnected")) throw supervisor.error;
+    const detail = `No server answers at ${this.#url}. Check the URL, and that the server is running.`;
+    throw clientError("unreachable", detail, supervisor.error.cause);
   }
 
   /** Connects again at once, with a fresh token. This ends `blocked`. */

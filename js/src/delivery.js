@@ -144,8 +144,8 @@ export class Delivery {
       }
       this.#uploaded.add(path);
     }
-    const { text, ...rest } = command;
-    return { ...rest, parts: [...(text ? [{ type: "text", text }] : []), ...this.#fileParts] };
+    const { text, parts = text ? [{ type: "text", text }] : [], ...rest } = command;
+    return { ...rest, parts: [...parts, ...this.#fileParts] };
   }
 }
 

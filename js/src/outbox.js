@@ -25,15 +25,21 @@ import { Watchers, deferred } from "./watchers.js";
  * @property {boolean} [mayHaveArrived]
  * @property {boolean} [isSending]
  * @property {boolean} [isShown] A view has had its message, so it is no longer pending, answered or not.
+ * @property {boolean} [isHidden] It was returned, but did arrive. It is kept in case it is sent again all the same.
  * @property {AbortController} [delivery]
  * @property {PromiseWithResolvers<Receipt>} [answer]
  */
 
-/** Accepted sends wait for a view, and a client that only sends never has one. */
-const MAX_ACCEPTED = 100;
+/** Accepted commands wait for a view, which a client that only sends never has. Hidden ones wait for nothing. */
+const MAX_KEPT = 100;
 
+/**
+ * @param {string | null} threadId
+ * @param {string} id
+ */
+const keyOf = (threadId, id) => JSON.stringify([threadId, id]);
 /** @param {Saved} saved */
-export const isOpen = (saved) => !saved.receipt && !saved.returned;
+const isOpen = (saved) => !saved.receipt && !saved.returned;
 /** @param {Saved} saved */
 const isDraft = ({ command }) => ["send", "rewrite_message", "edit_queued"].includes(command.type);
 /**
@@ -44,7 +50,7 @@ const isDraft = ({ command }) => ["send", "rewrite_message", "edit_queued"].incl
 const isClaim = ({ command }) => command.type === "claim";
 
 export class Outbox {
-  /** @type {Map<string, Entry>} In the order of sending. */
+  /** @type {Map<string, Entry>} By key, in the order of sending. */
   #entries = new Map();
   #order = 0;
   #isLoaded = false;
@@ -76,9 +82,12 @@ export class Outbox {
     });
   }
 
-  /** @param {string} id */
-  get(id) {
-    return this.#entries.get(id);
+  /**
+   * @param {string | null} threadId
+   * @param {string} id
+   */
+  get(threadId, id) {
+    return this.#entries.get(keyOf(threadId, id));
   }
 
   /** @param {string} threadId */
@@ -91,17 +100,18 @@ export class Outbox {
    *
    * @param {string | null} threadId
    * @param {Command} given
-   * @param {{ files?: File[], isReport?: boolean }} [options]
+   * @param {{ files?: File[], replaces?: string, isReport?: boolean }} [options]
    * @returns {Promise<Receipt>}
    */
-  async add(threadId, given, { files = [], isReport } = {}) {
+  async add(threadId, given, { files = [], ...rest } = {}) {
     this.#supervisor.signal.throwIfAborted();
     const command = throughJson(given);
     const { id } = command;
-    const saved = { format: FORMAT, id, order: 0, thread_id: threadId, command, files: [...files], isReport };
-    const earlier = this.#entries.get(id);
+    const key = keyOf(threadId, id);
+    const saved = { format: FORMAT, key, id, order: 0, thread_id: threadId, command, files: [...files], ...rest };
+    const earlier = this.#entries.get(key);
     if (earlier && isOpen(earlier.saved)) {
-      if (earlier.saved.thread_id !== threadId || JSON.stringify(earlier.saved.command) !== JSON.stringify(command)) {
+      if (JSON.stringify(earlier.saved.command) !== JSON.stringify(command)) {
         throw clientError("command_id_reused", `Command ${id} is on its way with other content. Choose a new id.`);
       }
       this.adopt();
@@ -110,9 +120,9 @@ export class Outbox {
     /** @type {PromiseWithResolvers<Receipt>} */
     const answer = deferred();
     /** @type {Entry} */
-    const entry = { saved, custody: "saving", answer };
-    this.#entries.delete(id);
-    this.#entries.set(id, entry);
+    const entry = { saved, custody: "saving", answer, isShown: earlier?.isHidden };
+    this.#entries.delete(key);
+    this.#entries.set(key, entry);
     void this.#save(entry);
     this.#changed();
     return answer.promise;
@@ -123,12 +133,12 @@ export class Outbox {
    *
    * @param {string | null} threadId
    * @param {Command} command
-   * @param {File[]} [files]
+   * @param {{ files?: File[], replaces?: string }} [options]
    * @returns {Promise<Receipt>}
    */
-  submit(threadId, command, files) {
+  submit(threadId, command, options) {
     return new Promise((resolve, reject) => {
-      const answer = this.add(threadId, command, { files });
+      const answer = this.add(threadId, command, options);
       const stop = this.#supervisor.watchers.add((state) => state === "blocked" && reject(this.#supervisor.error));
       answer.then(resolve, reject).finally(stop);
     });
@@ -147,8 +157,15 @@ export class Outbox {
   /** @param {Entry} entry One that is no longer open. */
   remove(entry) {
     const { saved } = entry;
-    this.#entries.delete(saved.id);
+    this.#entries.delete(saved.key);
     if (saved.returned) void this.#write(saved, true);
+    this.#changed();
+  }
+
+  /** @param {Entry} entry One whose outcome was unknown, and whose message a view now has. */
+  hide(entry) {
+    entry.isHidden = true;
+    void this.#write(entry.saved, true);
     this.#changed();
   }
 
@@ -175,7 +192,7 @@ export class Outbox {
     stored = stored.filter(({ format }) => format === FORMAT).sort((a, b) => a.order - b.order);
     this.#order = Math.max(this.#order, stored.at(-1)?.order ?? 0);
     /** @type {[string, Entry][]} */
-    const loaded = stored.map((saved) => [saved.id, { saved, custody: "ours", mayHaveArrived: true }]);
+    const loaded = stored.map((saved) => [saved.key, { saved, custody: "ours", mayHaveArrived: true }]);
     this.#entries = new Map([...loaded, ...this.#entries]);
     this.#isLoaded = true;
     this.#changed();
@@ -202,16 +219,16 @@ export class Outbox {
     if (!saved) return this.adopt();
     if (saved.format !== FORMAT) return;
     this.#order = Math.max(this.#order, saved.order);
-    const entry = this.#entries.get(saved.id);
+    const entry = this.#entries.get(saved.key);
     if (isOpen(saved)) {
       if (entry && !entry.saved.returned) return;
-      this.#entries.delete(saved.id);
-      this.#entries.set(saved.id, { saved, custody: "theirs", mayHaveArrived: true });
+      this.#entries.delete(saved.key);
+      this.#entries.set(saved.key, { saved, custody: "theirs", mayHaveArrived: true });
     } else if (entry && !entry.saved.receipt) {
       if (saved.receipt) entry.answer?.resolve(saved.receipt);
       if (saved.returned) entry.answer?.reject(new ThreadlineError(saved.returned.problem));
       this.#settle(entry, saved);
-      if (isRemoved && saved.returned) this.#entries.delete(saved.id);
+      if (isRemoved && saved.returned) this.#entries.delete(saved.key);
     }
     this.#changed();
   }
@@ -224,7 +241,7 @@ export class Outbox {
     for (const entry of this.#entries.values()) {
       const { saved } = entry;
       if (!isOpen(saved)) continue;
-      const lane = saved.thread_id ?? ` ${saved.id}`;
+      const lane = saved.thread_id ?? saved.key;
       if (!firsts.has(lane) && !isClaim(saved)) firsts.set(lane, entry);
       if (entry.custody !== "ours") continue;
       const next = isClaim(saved) || saved.command.type === "cancel" ? entry : firsts.get(lane);
@@ -258,7 +275,7 @@ export class Outbox {
    */
   #record(entry, saved) {
     this.#settle(entry, saved);
-    void this.#write(saved, Boolean(saved.receipt) || !this.#entries.has(saved.id));
+    void this.#write(saved, Boolean(saved.receipt) || !this.#entries.has(saved.key));
     this.#changed();
   }
 
@@ -269,9 +286,10 @@ export class Outbox {
   #settle(entry, saved) {
     entry.saved = saved;
     entry.delivery?.abort();
-    if (saved.returned ? !isDraft(saved) : saved.command.type !== "send") this.#entries.delete(saved.id);
-    const accepted = [...this.#entries.values()].filter((other) => other.saved.receipt);
-    if (accepted.length > MAX_ACCEPTED) this.#entries.delete(accepted[0].saved.id);
+    const isOfUse = saved.returned ? isDraft(saved) : saved.thread_id !== null && !saved.isReport;
+    if (!isOfUse) this.#entries.delete(saved.key);
+    const kept = [...this.#entries.values()].filter((other) => other.saved.receipt || other.isHidden);
+    if (kept.length > MAX_KEPT) this.#entries.delete(kept[0].saved.key);
   }
 
   /**
@@ -285,7 +303,7 @@ export class Outbox {
     const written = this.#writes.then(async () => {
       if (isClaim(saved)) return;
       saved.order ||= ++this.#order;
-      await (isRemoved ? this.#storage.remove(saved.id) : this.#storage.save(saved));
+      await (isRemoved ? this.#storage.remove(saved.key) : this.#storage.save(saved));
       this.#channel?.postMessage({ saved, isRemoved });
     });
     this.#writes = written.catch(() => {});

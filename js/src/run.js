@@ -3,8 +3,9 @@
 /** @import { HttpLink } from "./http.js" */
 /** @import { Outbox } from "./outbox.js" */
 /** @import { Supervisor } from "./supervisor.js" */
-/** @import { LogEvent, RunRecord, RunView } from "./types.js" */
+/** @import { LogEvent, Receipt, RunRecord, RunView } from "./types.js" */
 
+import { newId } from "./digest.js";
 import { ThreadlineError, hasCode } from "./errors.js";
 import { foldParts, isNext, textOf } from "./fold.js";
 import { WAIT_SECONDS, runPath } from "./http.js";
@@ -17,6 +18,8 @@ export class Run {
   #offset = "-1";
   #openRequests = 0;
   #isClosed = false;
+  /** @type {ThreadlineError | undefined} Why the reader last started over. */
+  #replacement;
   /** @type {RunView} */
   #view;
   #watchers = new Watchers(
@@ -40,7 +43,7 @@ export class Run {
     this.#supervisor = supervisor;
     this.#outbox = outbox;
     this.#path = runPath(id);
-    this.#view = { id, status: null, parts: [], text: "", result: null, error: null, fresh: false, readError: null };
+    this.#view = emptyView(id);
   }
 
   /** The same object until something changes. It follows the server only while the run is watched. */
@@ -60,7 +63,32 @@ export class Run {
 
   /** @returns {Promise<RunRecord>} */
   get() {
-    return this.#supervisor.get(this.#path, { wait: this.#outbox.get(this.id) && WAIT_SECONDS });
+    return this.#supervisor.get(this.#path, { wait: this.#outbox.get(null, this.id) && WAIT_SECONDS });
+  }
+
+  /**
+   * The last view, however the run ends.
+   *
+   * @param {{ signal?: AbortSignal }} [options]
+   * @returns {Promise<RunView>}
+   */
+  async wait({ signal } = {}) {
+    const release = this.#hold();
+    try {
+      while (!this.#isClosed) await this.#news(signal);
+      return this.#view;
+    } finally {
+      release();
+    }
+  }
+
+  /**
+   * @param {{ holdQueue?: boolean }} [options]
+   * @returns {Promise<Receipt>}
+   */
+  async cancel({ holdQueue } = {}) {
+    const command = { id: newId(), type: "cancel", run_id: this.id, hold_queue: holdQueue };
+    return this.#outbox.submit((await this.get()).thread_id, command);
   }
 
   /**
@@ -70,21 +98,19 @@ export class Run {
    * @returns {AsyncGenerator<LogEvent, void>}
    */
   async *events({ signal } = {}) {
-    const stops = [this.watch(() => {}), this.#supervisor.watchers.add(() => this.#watchers.notify())];
+    const release = this.#hold();
     try {
-      for (let index = 0; ; ) {
+      for (let index = 0, events = this.#events; ; ) {
         signal?.throwIfAborted();
-        if (index < this.#events.length) {
-          yield this.#events[index++];
-          continue;
-        }
-        if (this.#isClosed) return;
-        if (this.#view.readError) throw this.#view.readError;
-        this.#supervisor.throwIfGivenUp();
-        await unlessAborted(this.#watchers.changed(), signal);
+        // A view can start over, but what has been yielded cannot be taken back.
+        if (index && events !== this.#events) throw this.#replacement;
+        events = this.#events;
+        if (index < events.length) yield events[index++];
+        else if (this.#isClosed) return;
+        else await this.#news(signal);
       }
     } finally {
-      for (const stop of stops) stop();
+      release();
     }
   }
 
@@ -107,7 +133,7 @@ export class Run {
         }
         return;
       } catch (error) {
-        if (hasCode(error, "run_not_found") && this.#outbox.get(this.id)) continue;
+        if (hasCode(error, "run_not_found") && this.#outbox.get(null, this.id)) continue;
         if (hasCode(error, "stream_not_found")) {
           const { finished_at, streams } = await this.get();
           if (!finished_at || streams.includes(name)) continue;
@@ -115,6 +141,23 @@ export class Run {
         await this.#supervisor.recover(error, failures, signal);
       }
     }
+  }
+
+  /** Keeps the reader going and makes news of the connection's changes, until its result is called. */
+  #hold() {
+    const stops = [this.watch(() => {}), this.#supervisor.watchers.add(() => this.#watchers.notify())];
+    return () => stops.forEach((stop) => stop());
+  }
+
+  /**
+   * Waits for a change, or throws why none will come.
+   *
+   * @param {AbortSignal} [signal]
+   */
+  #news(signal) {
+    if (this.#view.readError) throw this.#view.readError;
+    this.#supervisor.throwIfGivenUp();
+    return unlessAborted(this.#watchers.changed(), signal);
   }
 
   /** @param {AbortSignal} signal */
@@ -147,11 +190,21 @@ export class Run {
         }
       } catch (error) {
         if (!signal.aborted) this.#publish({ fresh: false });
-        if (!hasCode(error, "run_not_found")) throw error;
+        if (!hasCode(error, "run_not_found", "log_replaced")) throw error;
+        if (error.code === "log_replaced") this.#startOver(error);
         // Someone may yet start it, so the reader says what it found and goes on waiting.
-        if (!this.#outbox.get(this.id)) this.#publish({ readError: error });
+        else if (!this.#outbox.get(null, this.id)) this.#publish({ readError: error });
       }
     }
+  }
+
+  /** @param {ThreadlineError} cause */
+  #startOver(cause) {
+    this.#replacement = cause;
+    this.#events = [];
+    this.#offset = "-1";
+    this.#openRequests = 0;
+    this.#publish(emptyView(this.id));
   }
 
   /** @param {LogEvent} event */
@@ -174,4 +227,12 @@ export class Run {
     this.#view = { ...this.#view, ...changes, text: textOf(this.#view.parts) };
     this.#watchers.notify();
   }
+}
+
+/**
+ * @param {string} id
+ * @returns {RunView}
+ */
+function emptyView(id) {
+  return { id, status: null, parts: [], text: "", result: null, error: null, fresh: false, readError: null };
 }

@@ -7,11 +7,13 @@
  *
  * @typedef {object} Saved
  * @property {number} format
+ * @property {string} key Of its thread and its id, since an id is unique only within a thread.
  * @property {string} id
  * @property {number} order A counter, never a time.
  * @property {string | null} thread_id Null for the start of a run with no chat.
  * @property {Command} command Without the parts for its files, which follow from them.
  * @property {File[]} files
+ * @property {string} [replaces] The draft that it was made from.
  * @property {boolean} [isReport] It is about a tool's call. No user could send it again, so it is resent without limit.
  * @property {{ outcome: Outcome, problem: Problem }} [returned] Set once its draft has been handed back.
  * @property {Receipt} [receipt] Other tabs are told of it. It is never stored.
@@ -20,8 +22,8 @@
 /**
  * @typedef {object} OutboxStorage
  * @property {() => Promise<Saved[]>} load
- * @property {(saved: Saved) => Promise<unknown>} save Replaces the one with the same `id`.
- * @property {(id: string) => Promise<unknown>} remove
+ * @property {(saved: Saved) => Promise<unknown>} save Replaces the one with the same `key`.
+ * @property {(key: string) => Promise<unknown>} remove
  */
 
 export const FORMAT = 1;
@@ -46,7 +48,7 @@ export function indexedDbStorage(name) {
   const transact = (mode, work) =>
     new Promise((resolve, reject) => {
       const opening = indexedDB.open(name);
-      opening.onupgradeneeded = () => opening.result.createObjectStore("outbox", { keyPath: "id" });
+      opening.onupgradeneeded = () => opening.result.createObjectStore("outbox", { keyPath: "key" });
       opening.onerror = () => reject(opening.error);
       opening.onsuccess = () => resolve(opening.result);
     }).then(
@@ -62,6 +64,6 @@ export function indexedDbStorage(name) {
   return {
     load: () => transact("readonly", (store) => store.getAll()),
     save: (saved) => transact("readwrite", (store) => store.put(saved)),
-    remove: (id) => transact("readwrite", (store) => store.delete(id)),
+    remove: (key) => transact("readwrite", (store) => store.delete(key)),
   };
 }

@@ -4,13 +4,13 @@
 /** @import { Saved } from "./storage.js" */
 /** @import { Supervisor } from "./supervisor.js" */
 /** @import { Tool } from "./tools.js" */
-/** @import { Message, PendingSend, Receipt, ReturnedDraft, ThreadView } from "./types.js" */
+/** @import { Message, Part, PendingSend, Receipt, ReturnedDraft, Snapshot, ThreadView } from "./types.js" */
 
 import { newId } from "./digest.js";
 import { ThreadlineError, clientError } from "./errors.js";
-import { inputsOf, textOf } from "./fold.js";
+import { emptySnapshot, inputsOf, textOf } from "./fold.js";
 import { threadPath } from "./http.js";
-import { isOpen } from "./outbox.js";
+import { runMeant } from "./run-meant.js";
 import { ThreadReader } from "./thread-reader.js";
 import { ToolCalls } from "./tools.js";
 import { Watchers } from "./watchers.js";
@@ -100,25 +100,29 @@ export class Thread {
    * @param {SendOptions} [options]
    * @returns {Promise<Receipt>}
    */
-  async send(text, { files = [], agent, ifBusy, context, replaces, id = newId() } = {}) {
-    const old = replaces ? this.#outbox.get(replaces) : undefined;
-    if (old?.saved.returned?.outcome === "unknown" && old.saved.command.type !== "edit_queued") {
-      const { command, files: oldFiles } = old.saved;
-      const hasSameFiles = files.length === oldFiles.length && files.every((file, index) => file === oldFiles[index]);
-      if (draftText(old.saved) === text && hasSameFiles) return this.#outbox.submit(this.id, command, files);
+  async send(text, { files = [], agent, ifBusy, context, replaces, id: chosenId } = {}) {
+    const repeated = replaces && this.#repeat(replaces, text, files);
+    if (repeated) return repeated;
+    const old = replaces ? this.#outbox.get(this.id, replaces)?.saved : undefined;
+    if (old?.returned?.outcome === "unknown" && old.command.type !== "edit_queued") {
       // The send goes after the cancel, and has the same faults to report.
       this.#submit("cancel", { command_id: replaces }).catch(() => {});
     }
-    const interrupts = ifBusy === "interrupt" ? this.#meantRun() : undefined;
-    const command = { id, type: "send", message_id: id, text, agent, context, if_busy: ifBusy, interrupts };
-    const receipt = this.#outbox.submit(this.id, command, files);
+    // An edit's attachments are on the server already, so they are parts of its command and not among its files.
+    const kept = attachmentsOf(old?.command.parts);
+    const content = kept.length ? { parts: text ? withText(kept, text) : kept } : { text };
+    // A command that is delayed must not stop a later run. But a caller who repeats an id must repeat its content.
+    const interrupts = ifBusy === "interrupt" && !chosenId ? this.#meantRun() : undefined;
+    const id = chosenId ?? newId();
+    const command = { id, type: "send", message_id: id, ...content, agent, context, if_busy: ifBusy, interrupts };
+    const receipt = this.#outbox.submit(this.id, command, { files, replaces });
     if (replaces) this.dismiss(replaces);
     return receipt;
   }
 
   /** @param {string} draftId */
   dismiss(draftId) {
-    const entry = this.#outbox.get(draftId);
+    const entry = this.#outbox.get(this.id, draftId);
     if (entry?.saved.returned) this.#outbox.remove(entry);
   }
 
@@ -129,7 +133,7 @@ export class Thread {
    * @param {{ holdQueue?: boolean }} [options]
    */
   cancel(id, { holdQueue } = {}) {
-    const entry = this.#outbox.get(id);
+    const entry = this.#outbox.get(this.id, id);
     const receipt = this.#submit("cancel", { ...this.#name(id), hold_queue: holdQueue });
     if (entry && isPending(entry)) {
       this.#outbox.handBack(entry, clientError("command_cancelled", "The message was cancelled."), "cancelled");
@@ -138,19 +142,20 @@ export class Thread {
   }
 
   /**
-   * Cancels the active run, or the send that is about to start one.
+   * Cancels the active run, or the command that is about to start one.
    *
    * @param {{ holdQueue?: boolean }} [options]
    * @returns {Promise<Receipt | null>} Null if there was nothing to stop.
    */
   async stop(options) {
     let id = this.#meantRun();
-    if (!this.#watchers.isActive || !(id || this.#reader.fresh)) {
+    const { fresh, snapshot: shown } = this.#reader;
+    if (!this.#watchers.isActive || !(id || fresh || shown.active_run)) {
       const snapshot = await this.#supervisor.get(threadPath(this.id)).catch((error) => {
         if (error.code !== "thread_not_found") throw error;
+        return emptySnapshot(this.id);
       });
-      const unanswered = this.#outbox.of(this.id).find((entry) => isPending(entry) && isOpen(entry.saved));
-      id = snapshot?.active_run?.id ?? unanswered?.saved.id;
+      id = this.#meantRunIn(snapshot);
     }
     return id ? this.cancel(id, options) : null;
   }
@@ -172,7 +177,7 @@ export class Thread {
    */
   editQueued(id, text) {
     const message = this.#reader.snapshot.queue.find((queued) => queued.run_id === id)?.message ?? this.#find(id);
-    return this.#submit("edit_queued", { ...this.#name(id), parts: withText(message, text) });
+    return this.#submit("edit_queued", { ...this.#name(id), parts: withText(message?.parts, text) });
   }
 
   /**
@@ -212,7 +217,7 @@ export class Thread {
    */
   rewrite(messageId, text) {
     const id = newId();
-    const parts = withText(this.#find(messageId), text);
+    const parts = withText(this.#find(messageId)?.parts, text);
     return this.#submit("rewrite_message", { id, message_id: messageId, new_message_id: id, parts });
   }
 
@@ -240,29 +245,52 @@ export class Thread {
   }
 
   /**
+   * Repeats the command that has this content and may have arrived: the draft itself, or one made from it already.
+   *
+   * @param {string} draftId
+   * @param {string} text
+   * @param {File[]} files
+   * @returns {Promise<Receipt> | undefined} Nothing, if there is no such command.
+   */
+  #repeat(draftId, text, files) {
+    for (const { saved } of this.#outbox.of(this.id)) {
+      const { id, command, replaces, returned } = saved;
+      if ((id !== draftId && replaces !== draftId) || (returned && returned.outcome !== "unknown")) continue;
+      if (draftText(saved) !== text || describe(saved.files) !== describe(files)) continue;
+      return this.#outbox.submit(this.id, command, { files: saved.files, replaces });
+    }
+    // A draft that has been seen to arrive outlives neither a reload nor another tab's seeing it. Its message does.
+    const parts = this.#outbox.get(this.id, draftId) ? undefined : this.#find(draftId)?.parts;
+    if (!parts || textOf(parts) !== text || !files.every(({ name }) => parts.some((p) => p.name === name))) return;
+    const path = `${threadPath(this.id)}/commands/${encodeURIComponent(draftId)}`;
+    return this.#supervisor.get(path).then((receipt) => ({ ...receipt, duplicate: true }));
+  }
+
+  /**
    * This client gives a send and its message one id, so a message's id names its run too.
    *
    * @param {string} id
    */
   #name(id) {
-    return this.#outbox.get(id)?.saved.thread_id === this.id || this.#find(id) ? { command_id: id } : { run_id: id };
+    return this.#outbox.get(this.id, id) || this.#find(id) ? { command_id: id } : { run_id: id };
   }
 
-  /** The run that the user sees as current, counting what they have asked for and the view has yet to show. */
+  /** With no view, nobody has a particular run in mind. */
   #meantRun() {
-    if (!this.#watchers.isActive) return undefined;
-    let id = this.#reader.snapshot.active_run?.id;
-    for (const entry of this.#outbox.of(this.id)) {
-      const { command } = entry.saved;
-      if (command.type === "promote") id = command.run_id ?? command.command_id;
-      else if (isPending(entry) && (!id || command.if_busy === "interrupt")) id = command.id;
-    }
-    return id;
+    return this.#watchers.isActive ? this.#meantRunIn(this.#reader.snapshot) : undefined;
+  }
+
+  /** @param {Snapshot} snapshot */
+  #meantRunIn(snapshot) {
+    const unseen = this.#outbox.of(this.id).flatMap(({ saved: { id, command, receipt, returned }, isShown }) => {
+      const isReached = receipt ? snapshot.seq >= receipt.seq : isShown || this.#find(id, snapshot);
+      return returned || isReached ? [] : [command];
+    });
+    return runMeant(snapshot, unseen);
   }
 
   /** @param {string} id */
-  #find(id) {
-    const { messages, steering, queue } = this.#reader.snapshot;
+  #find(id, { messages, steering, queue } = this.#reader.snapshot) {
     const isIt = (/** @type {Message} */ message) => message.id === id;
     return messages.findLast(isIt) ?? steering.find(isIt) ?? queue.flatMap(inputsOf).find(isIt);
   }
@@ -284,8 +312,9 @@ export class Thread {
         entry.isShown = true;
         this.#drafts.version = -1;
       }
-      const isSettled = receipt ? seq >= receipt.seq : isShown && returned && returned.outcome !== "refused";
-      if (isSettled && this.#outbox.get(id) === entry) this.#outbox.remove(entry);
+      if (entry.isHidden || this.#outbox.get(this.id, id) !== entry) continue;
+      if (receipt ? seq >= receipt.seq : isShown && returned?.outcome === "cancelled") this.#outbox.remove(entry);
+      else if (isShown && returned?.outcome === "unknown") this.#outbox.hide(entry);
     }
     this.#watchers.notify();
   }
@@ -293,7 +322,7 @@ export class Thread {
   #currentDrafts() {
     const { version } = this.#outbox;
     if (this.#drafts.version === version) return this.#drafts;
-    const entries = this.#outbox.of(this.id);
+    const entries = this.#outbox.of(this.id).filter((entry) => !entry.isHidden);
     /** @type {PendingSend[]} */
     const pending = [];
     /** @type {ReturnedDraft[]} */
@@ -324,12 +353,26 @@ function draftText({ command }) {
   return command.text ?? textOf(command.parts ?? []);
 }
 
+/** @param {Part[]} [parts] */
+function attachmentsOf(parts = []) {
+  return parts.filter((part) => part.type !== "text");
+}
+
 /**
- * @param {Message | undefined} message
+ * @param {Part[] | undefined} parts
  * @param {string} text
  */
-function withText(message, text) {
-  return [{ type: "text", text }, ...(message?.parts ?? []).filter((part) => part.type !== "text")];
+function withText(parts, text) {
+  return [{ type: "text", text }, ...attachmentsOf(parts)];
+}
+
+/**
+ * Identity will not do to compare files, because storage and other tabs hand out copies.
+ *
+ * @param {File[]} files
+ */
+function describe(files) {
+  return JSON.stringify(files.map(({ name, type, size, lastModified }) => [name, type, size, lastModified]));
 }
 
 /**

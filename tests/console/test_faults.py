@@ -73,3 +73,22 @@ async def test_text_is_plain_while_it_cannot_be_rendered(console, stage):
     await console.shows("Hi", "*soon*")
     await console.page.unroute("**/console/markdown")
     await expect(console.answers.locator("em")).to_have_text("soon")
+
+
+async def test_a_draft_in_doubt_keeps_its_id_and_its_files_through_an_edit_and_a_reload(browser, proxy, api):
+    proxy.cut_request_when = lambda data: b'"type":"send"' in data
+    async with open_console(browser, f"{proxy.url}/#t") as console:
+        await expect(console.connection).to_have_text("Online")
+        file = {"name": "bill.txt", "mimeType": "text/plain", "buffer": b"42"}
+        await console.page.locator("#file-picker").set_input_files(file)
+        await console.send("Pay")
+        await console.press("Edit", console.returned)
+        proxy.cut_request_when = lambda data: False
+        await console.page.reload()
+        await expect(console.button("Remove bill.txt")).to_be_visible()
+        await console.draft.press("Enter")
+        await expect(console.answers).to_have_count(1)
+        await expect(console.questions).to_contain_text("bill.txt")
+        await expect(console.returned).to_have_count(0)
+    [accepted] = of_type(await api.log(), "message.accepted")
+    assert proxy.count(f'"message_id":"{accepted["message"]["id"]}"'.encode()) == 4, "Three were lost."

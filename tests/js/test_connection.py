@@ -219,3 +219,12 @@ async def test_closing_ends_every_wait_and_keeps_the_outbox_for_the_next_client(
     await tab.start()
     await tabs.go_online()
     await stage.next("hi")
+
+
+async def test_connect_says_when_no_server_answers(tabs, tab, proxy):
+    await tabs.go_offline()
+    await tab.reload()
+    await tab.js("track('absent', client.connect())")
+    assert await tab.outcome("absent") == "unreachable"
+    proxy.refusing = False
+    assert await tab.js("client.reconnect(); await client.connect(); return client.connection;") == "online"

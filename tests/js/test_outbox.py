@@ -174,7 +174,7 @@ async def test_tabs_see_each_others_sends_and_carry_on_for_one_that_closes(tabs,
 
 
 async def test_a_record_from_a_later_release_is_left_alone(tab):
-    later = {"format": 2, "id": "later", "thread_id": "t"}
+    later = {"format": 2, "key": "later", "id": "later", "thread_id": "t"}
     await tab.js(f"await thread.send('hi'); await stored((store) => store.put({later}));")
     await tab.reload()
     await tab.js("await thread.send('again')")

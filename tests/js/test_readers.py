@@ -170,3 +170,31 @@ async def test_a_view_starts_over_when_the_log_is_replaced(tab, api, proxy, tmp_
         await tab.until("transcript()[0] !== 'lost'")
         await assert_equals_snapshot(tab, other)
         await tab.page.close()
+
+
+async def test_a_runs_view_starts_over_when_the_log_is_replaced_and_its_iterator_says_so(tab, proxy, stage, tmp_path):
+    await tab.js("await client.startRun({id: 'r'});" + WATCH_RUN + "track('events', collect(run.events()));")
+    await (await stage.next()).say("lost")
+    await tab.until("run.view.text === 'lost'")
+    restored = App()
+
+    @restored.agent
+    async def other_history(run):
+        await run.write("restored")
+
+    async with serve(restored, tmp_path / "restored.db") as other:
+        await other.http.post("/v1/runs", json={"id": "r"})
+        proxy.behind = restored
+        proxy.cut()
+        await tab.until("run.view.status === 'completed'")
+        assert await tab.js("[run.view.text, run.view.readError]") == ["restored", None]
+        assert await tab.outcome("events") == "log_replaced"
+        await tab.page.close()
+
+
+async def test_a_run_can_be_cancelled_and_waited_for(tab, stage):
+    await tab.js("window.run = await client.startRun({id: 'r'}); window.last = run.wait();")
+    await (await stage.next()).say("So far")
+    await tab.until("run.view.text")
+    assert (await tab.js("await run.cancel()"))["previous_status"] == "running"
+    assert await tab.js("[(await last).status, (await run.wait()).text]") == ["cancelled", "So far"]

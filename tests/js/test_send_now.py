@@ -1,5 +1,9 @@
 """Interrupting, stopping and the queue, as a chat in a browser meets them."""
 
+import asyncio
+
+import pytest
+
 from tests.js.tabs import IN_BROWSER, lose_request, on_both_transports
 from tests.support.api import until
 
@@ -119,3 +123,34 @@ async def test_the_queue_shows_on_another_device_and_drains_with_no_client(tabs,
         return await api.transcript() == ["first", "", "c", "c ", "a", "a "]
 
     await until(is_drained)
+
+
+async def test_stop_means_the_send_that_has_just_displaced_a_question(tab, api, stage):
+    await tab.js("await thread.send('first')")
+    first = await stage.next("first")
+    asking = asyncio.create_task(first.do(lambda run: run.ask("Which?")))
+    await tab.until("view.requests.length")
+    asking.cancel()
+    await tab.js("await Promise.allSettled([thread.send('never mind'), thread.stop()])")
+    active = (await api.snapshot())["active_run"]
+    assert active is None or active["id"] == first.run.id  # The question stays if the cancel overtakes the send.
+
+
+@pytest.mark.parametrize("wait", ["", "await started;"])
+async def test_stop_means_a_regenerate_that_the_view_has_yet_to_show(tab, proxy, api, wait):
+    await tab.js("await thread.send('first'); await thread.stop();")
+    await tab.until("view.messages[1]?.status === 'cancelled'")
+    proxy.rewrite = lambda data: data.replace(b'"type":"events","id"', b'"type":"events","no"')
+    await tab.js(
+        f"const started = thread.regenerate(view.messages[1].id).catch(() => {{}}); {wait}"
+        "await thread.stop(); await started;"
+    )
+    assert (await api.snapshot())["active_run"] is None
+    assert await tab.js("view.messages[1].siblings?.length ?? 1") == 1
+
+
+async def test_an_interrupt_with_a_chosen_id_can_be_repeated(tab):
+    send = "await thread.send('now', {id: 'c1', ifBusy: 'interrupt'})"
+    await tab.js(f"await thread.send('first'); {send};")
+    await tab.until("view.messages.length === 4")
+    assert (await tab.js(send))["duplicate"]
