@@ -95,17 +95,19 @@ async def test_a_compacted_log_is_near_the_size_of_its_transcript(api, compact):
 @only_on("sqlite")
 async def test_the_write_ahead_log_stays_bounded_under_constant_readers(api, db):
     async def read_for_ever():
-        while True:
-            await api.get("/v1/stream/s", from_seq=-1)
+        while True:  # As long snapshots do, each holds the database while others begin.
+            async with api.node.engine.log.store.read() as transaction:
+                await transaction.fetch("SELECT count(*) FROM streams")
+                await asyncio.sleep(0.02)
 
     await api.http.put("/v1/stream/s", json=[""])
     readers = [asyncio.create_task(read_for_ever()) for _ in range(3)]
-    for _ in range(200):
-        await api.http.post("/v1/stream/s", json="x" * 250_000)
+    for _ in range(80):
+        await api.http.post("/v1/stream/s", json="x" * 1_000_000)
     for reader in readers:
         reader.cancel()
 
-    assert Path(f"{db}-wal").stat().st_size < 20_000_000
+    assert Path(f"{db}-wal").stat().st_size < 40_000_000
 
 
 async def test_expired_events_are_410_with_the_earliest_and_the_messages_stay(api):

@@ -6,7 +6,8 @@ import json
 import pytest
 
 from tests.conftest import limited
-from tests.support.api import Api, of_type, problem, text_of, until
+from tests.support.api import Api, of_type, problem, streamed_text, text_of, until
+from tests.support.database import stalled_disk
 
 
 async def test_send_now_interrupts_keeps_the_text_and_leaves_the_queue_in_order(api, stage):
@@ -216,3 +217,19 @@ async def test_a_full_queue_refuses_more_but_never_a_send_now(api):
 
     assert problem(await api.post("send", text="c")) == (409, "queue_full")
     assert await api.status(await api.send("urgent", if_busy="interrupt")) == "running"
+
+
+async def test_text_that_is_on_its_way_to_the_disk_behind_an_interrupt_is_not_stored(api, stage):
+    run = await api.send("first")
+    puppet = await stage.next()
+    await puppet.say("kept")
+    await api.wait_for(run, "part.delta")
+
+    async with stalled_disk(api) as waiting:
+        interrupt = asyncio.create_task(api.send("now", agent="echo", if_busy="interrupt"))
+        await until(waiting)
+        await puppet.say(" late")
+        await until(lambda: waiting() == 2)
+    await api.finish(await interrupt)
+
+    assert streamed_text(await api.log()) == "keptnow "
