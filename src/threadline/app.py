@@ -121,7 +121,7 @@ class App:
         if scope["type"] == "lifespan":
             await Router(lifespan=self.lifespan)(scope, receive, send)
         elif self._node:
-            await self._node.api.asgi(scope, receive, send)
+            await self._node.api(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:

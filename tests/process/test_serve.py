@@ -164,3 +164,15 @@ async def test_mounted_without_its_lifespan_it_says_what_is_missing():
 async def test_the_client_commands_load_no_server():
     check = "import sys, threadline.cli; sys.exit(bool({'apsw', 'starlette', 'uvicorn'} & set(sys.modules)))"
     assert await (await asyncio.create_subprocess_exec(sys.executable, "-c", check)).wait() == 0
+
+
+async def test_a_request_that_outlasts_a_shutdown_is_told_to_try_again(processes):
+    server = await processes.serve()
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.api.port)
+    writer.write(b"POST /v1/runs HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\nexpect: 100-continue\r\n\r\n")
+    await reader.readuntil(b"\r\n\r\n")
+
+    await server.stop(signal.SIGTERM)
+
+    assert (b'"code":"shutting_down"' in await reader.read(), "ERROR" in server.log) == (True, False)
+    writer.close()

@@ -6,6 +6,7 @@ import errno
 import gc
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -36,6 +37,8 @@ _SHUTDOWN_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Streams end by themselves at a shutdown. This is for a client that has stopped reading or sending.
 _STUCK_CONNECTION_SECONDS = 1
 _LEFTOVER_SECONDS = 2
+# A stream is aborted by leaving it unfinished, and a request that outlasts a shutdown is told to try again.
+_EXPECTED_OF_UVICORN = re.compile("without completing response|graceful shutdown exceeded")
 
 
 def run_server(options: "ServeOptions") -> None:
@@ -90,8 +93,7 @@ def _prepare(app: App, db: str | None, chosen: dict[str, Any]) -> Settings:
         handler.setFormatter(telemetry.JsonFormatter())
         logging.getLogger("threadline").setLevel(logging.INFO)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
-    # To leave a response unfinished is how a stream is aborted on purpose.
-    logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not _EXPECTED_OF_UVICORN.search(str(record.msg)))
     return Settings(
         db=app._database() if db is None else db,
         retention_seconds=parse_retention(chosen.pop("retention")),

@@ -1,7 +1,8 @@
 """The route table. Every handler is given a session, so none can forget to authenticate."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,12 +10,14 @@ from starlette.applications import Starlette
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute, compile_path
+from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from threadline.core.errors import ThreadlineError
 from threadline.engine import Engine
 from threadline.engine.following import Start
 from threadline.engine.session import Authorize, Session
+from threadline.log.commits import shutting_down
 from threadline.log.readers import Reader
 from threadline.server import chats, console, files, openai, operations, requests, streams, threads
 from threadline.server.admission import Admission
@@ -84,6 +87,16 @@ class Api:
         self.asgi = Starlette(routes=routes, middleware=cors(settings.access), exception_handlers=ERROR_HANDLERS)
         self.asgi.state.settings = settings
         self.asgi.router.redirect_slashes = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self.asgi(scope, receive, send)
+        except asyncio.CancelledError:
+            if not (self._engine.log.readers.released and scope["type"] == "http"):
+                raise
+            # The server has stopped waiting for this request, and would answer it with a bare 500.
+            with suppress(RuntimeError):  # Its response may have begun.
+                await problem_response(shutting_down())(scope, receive, send)
 
     def _route(self, path: str) -> Route:
         async def read(request: Request, session: Session) -> Response:
