@@ -18,7 +18,7 @@ from tests.support.servers import ROOT, free_port
 
 RUNS = 285
 ROUNDS = 3
-PACE = 50
+PACES = (50, 25)
 PACED_SECONDS = 10
 SQLITE, POSTGRES, FASTAPI = "Threadline, SQLite", "Threadline, PostgreSQL", "FastAPI, no durability"
 REDIS, PIPELINED, DBOS = "Redis Streams, per event", "Redis Streams, pipelined", "DBOS streams"
@@ -93,13 +93,15 @@ async def saturated(url, length, prefix="s"):
     return sum(counts) / seconds
 
 
-async def paced(url, pids):
+async def paced(url, pids, pace):
     """Returns the 99th percentile of the delay in milliseconds, and the microseconds of CPU for each event."""
     arrivals, before = [], sum(map(cpu_seconds, pids))
-    await run_all(url, "p", [PACE * PACED_SECONDS, PACE], lambda payload: arrivals.append((time.time(), payload)))
+    await run_all(
+        url, f"p{pace}-", [pace * PACED_SECONDS, pace], lambda payload: arrivals.append((time.time(), payload))
+    )
     used = sum(map(cpu_seconds, pids)) - before
     delays = [at - float(event.delta) for at, payload in arrivals for event in decode(payload) if event.delta]
-    assert len(delays) == RUNS * PACE * PACED_SECONDS
+    assert len(delays) == RUNS * pace * PACED_SECONDS
     return percentile(delays, 99) * 1000, used / len(delays) * 1e6
 
 
@@ -110,7 +112,7 @@ def plot(rates):
     axes, names = figure.subplots(), sorted(rates, key=lambda name: statistics.median(rates[name]))
     medians = [statistics.median(rates[name]) for name in names]
     ranges = [[abs(end(rates[name]) - m) for name, m in zip(names, medians, strict=True)] for end in (min, max)]
-    colours = ["#4f46e5" if name in (SQLITE, POSTGRES) else "#9ca3af" for name in names]
+    colours = ["#0b6e5f" if name in (SQLITE, POSTGRES) else "#9ca3af" for name in names]
     axes.bar_label(axes.barh(names, medians, xerr=ranges, color=colours), [f"{m:,.0f}" for m in medians], padding=4)
     axes.set_title(f"Events per second to live readers, {RUNS} runs (median and range)", loc="left")
     axes.set(xticks=[], xlim=(0, max(map(max, rates.values())) * 1.14))
@@ -124,9 +126,9 @@ async def main():
         for name, length in LENGTHS.items():
             async with start(name) as (url, pids):
                 await saturated(url, 1, "warm")
-                if name in PACED:
-                    for figures, figure in zip((delays, costs), await paced(url, pids), strict=True):
-                        figures[name].append(figure)
+                for pace in PACES if name in PACED else ():
+                    for figures, figure in zip((delays, costs), await paced(url, pids, pace), strict=True):
+                        figures[name, pace].append(figure)
                 rates[name].append(await saturated(url, length))
 
     def ratios(figures, one, other):
@@ -134,7 +136,8 @@ async def main():
 
     for name in LENGTHS:
         print(f"{name:26} {spread(rates[name])} events/s. SQLite over it: {ratios(rates, SQLITE, name)}")
-    for name in PACED:
-        cost = f"{spread(costs[name])} µs of CPU an event, over FastAPI {ratios(costs, name, FASTAPI)}"
-        print(f"{name:26} at {PACE}/s a run: p99 {spread(delays[name], '.1f')} ms, {cost}")
+    for name, pace in delays:
+        ratio = ratios(costs, (name, pace), (FASTAPI, pace))
+        cost = f"{spread(costs[name, pace])} µs of CPU an event, over FastAPI {ratio}"
+        print(f"{name:26} at {pace}/s a run: p99 {spread(delays[name, pace], '.1f')} ms, {cost}")
     plot(rates)

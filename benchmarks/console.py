@@ -1,4 +1,4 @@
-"""The console's longest main-thread task, under a long answer and a long thread: uv run python -m benchmarks.console
+"""The console's longest main-thread task, under a long answer and a long thread.
 
 Tasks come from Chromium's own trace, so they include style, layout and paint. A task's CPU time leaves out the time
 for which other processes had the core.
@@ -126,7 +126,3 @@ async def main():
                 await long_thread(browser, api)
         finally:
             await processes.close()
-
-
-if __name__ == "__main__":
-    asyncio.run(main())
