@@ -18,7 +18,7 @@ from tests.support.servers import ROOT, free_port
 
 RUNS = 285
 ROUNDS = 3
-PACES = (50, 25)
+PACES = (10, 25, 50)
 PACED_SECONDS = 10
 SQLITE, POSTGRES, FASTAPI = "Threadline, SQLite", "Threadline, PostgreSQL", "FastAPI, no durability"
 REDIS, PIPELINED, DBOS = "Redis Streams, per event", "Redis Streams, pipelined", "DBOS streams"

@@ -1,7 +1,9 @@
 """Queries for compaction and retention."""
 
+from collections.abc import Sequence
+
 from threadline.store import streams
-from threadline.store.base import Transaction, Writes
+from threadline.store.base import Row, Transaction, Writes
 from threadline.store.streams import Block, Offset, Stream
 
 
@@ -21,12 +23,13 @@ async def position(transaction: Transaction, stream: Stream) -> int | None:
     return int(rows[0][0]) if rows else None
 
 
-async def list_ripe(transaction: Transaction, quiet_since: float, many_blocks: int, limit: int) -> list[str]:
+async def list_ripe(transaction: Transaction, quiet_since: float, many_blocks: int, limit: int) -> Sequence[Row]:
+    """Each as (name, loose)."""
     sql = """
-        SELECT name FROM compactions CROSS JOIN streams
+        SELECT name, loose FROM compactions CROSS JOIN streams
         WHERE id = stream_id AND (appended_at <= $1 OR loose >= $2) LIMIT $3
     """
-    return [row[0] for row in await transaction.fetch(sql, quiet_since, many_blocks, limit)]
+    return await transaction.fetch(sql, quiet_since, many_blocks, limit)
 
 
 async def list_blocks(
