@@ -7,13 +7,14 @@ import time
 
 from benchmarks import wire
 from benchmarks.compare import decode
-from benchmarks.machine import AGENTS, memory_bytes, new_cluster, new_processes, percentile, spread
+from benchmarks.machine import AGENTS, cpu_seconds, memory_bytes, new_cluster, new_processes, percentile, spread
 from tests.support.api import until
 from tests.support.database import ask
 
 IDLE_READERS = 10_000
 SENDS = 10_000
 SENDERS = 64
+SIZES = (10_000, 100_000)
 _ids = itertools.count()
 
 
@@ -79,37 +80,44 @@ async def audience(readers=1000, count=500, pace=20):
     print(f"One run at {pace}/s, {readers:,} readers: {figures}")
 
 
-async def costs(api, db):
-    """The medians of a send, of the claim and first token that follow it, and of a snapshot, on the long thread."""
-    while await ask(db, "SELECT count(*) FROM compactions"):  # noqa: ASYNC110
-        await asyncio.sleep(1)
-    samples = []
-    for _ in range(200):
-        async with api.follow("/v1/threads/long/events", offset="now") as follower:
-            times = [time.perf_counter()]
-            await api.send("Hi", "long", agent="instant")
-            times.append(time.perf_counter())
-            await follower.until("run.finished")
-            times.append(time.perf_counter())
-            await api.snapshot("long")
-            times.append(time.perf_counter())
-        samples.append([(after - before) * 1000 for before, after in itertools.pairwise(times)])
-    names = ("send", "claim to end", "snapshot")
-    return ", ".join(
-        f"{name} {percentile(each, 50):.1f} ms" for name, each in zip(names, zip(*samples, strict=True), strict=True)
-    )
+async def fill(server, db, threads):
+    """Gives the server short threads and a long one, and waits until it has tidied up after them."""
+    await send_all(server.api, [f"t{number}" for number in range(threads)])
+    for _ in range(threads // 200):
+        await send_all(server.api, ["long"] * 20)
+    used = 0
+    while await ask(db, "SELECT count(*) FROM compactions") or cpu_seconds(server.process.pid) > used + 0.1:
+        used = cpu_seconds(server.process.pid)
+        await asyncio.sleep(2)
 
 
-async def growth(name, db=None):
+async def turn(api):
+    """The milliseconds of a send to the long thread, of the claim and short run that follow, and of a snapshot."""
+    async with api.follow("/v1/threads/long/events", offset="now") as follower:
+        times = [time.perf_counter()]
+        await api.send("Hi", "long", agent="instant")
+        times.append(time.perf_counter())
+        await follower.until("run.finished")
+        times.append(time.perf_counter())
+        await api.snapshot("long")
+        times.append(time.perf_counter())
+    return [(after - before) * 1000 for before, after in itertools.pairwise(times)]
+
+
+async def growth(name, new_url=None):
+    """The two sizes take turns, so that the machine's drift falls on both."""
     async with new_processes() as processes:
-        db = db or str(processes.folder / "threadline.db")
-        api, size = (await processes.serve(AGENTS, "--db", db)).api, 0
-        for threads in (10_000, 100_000):
-            await send_all(api, [f"t{number}" for number in range(size, threads)])
-            for _ in range((threads - size) // 200):
-                await send_all(api, ["long"] * 20)
-            size = threads
-            print(f"{name}, {threads:,} threads, one of {threads // 10:,} turns: {await costs(api, db)}")
+        apis = []
+        for threads in SIZES:
+            db = new_url() if new_url else str(processes.folder / f"{threads}.db")
+            server = await processes.serve(AGENTS, "--db", db)
+            await fill(server, db, threads)
+            apis.append(server.api)
+        rounds = [[await turn(api) for api in apis] for _ in range(200)]
+    for threads, samples in zip(SIZES, zip(*rounds, strict=True), strict=True):
+        send, claim, snapshot = (percentile(each, 50) for each in zip(*samples, strict=True))
+        figures = f"send {send:.1f} ms, claim to end {claim:.1f} ms, snapshot {snapshot:.1f} ms"
+        print(f"{name}, {threads:,} threads, one of {threads // 10:,} turns: {figures}", flush=True)
 
 
 async def main():
@@ -118,4 +126,4 @@ async def main():
     await audience()
     await growth("SQLite")
     with new_cluster() as cluster:
-        await growth("PostgreSQL", cluster.new_url())
+        await growth("PostgreSQL", cluster.new_url)

@@ -11,6 +11,7 @@ import msgspec
 class Connection(asyncio.Protocol):
     def __init__(self):
         self._parser = httptools.HttpResponseParser(self)
+        self._ended = None
 
     async def request(self, method, target, body=b"", on_body=lambda body: None):
         self._ended, self._on_body = asyncio.get_running_loop().create_future(), on_body
@@ -34,7 +35,7 @@ class Connection(asyncio.Protocol):
         self._on_body(body)
 
     def on_message_complete(self):
-        if not self._ended.done():
+        if self._ended and not self._ended.done():
             self._ended.set_result(self._parser.get_status_code())
 
 

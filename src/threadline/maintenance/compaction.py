@@ -4,6 +4,7 @@ The bytes do not change, so neither does any offset. The swap is one commit, so 
 """
 
 import asyncio
+import time
 import zlib
 
 from threadline.core.errors import ThreadlineError
@@ -17,7 +18,7 @@ QUIET_SECONDS = 3.0
 MANY_BLOCKS = 2000  # A stream that is never quiet is compacted when it has this many.
 BLOCK_BYTES = 256 * 1024
 _STREAMS_AT_ONCE = 4
-# Each small block lies on a page of its own that must be rewritten, and live events wait behind that commit.
+# Each small block dirties a page, and live events wait behind that commit. Past this, streams go singly, with rests.
 _BLOCKS_AT_ONCE = 128
 # A small block is merged again with what follows, within one period, so that it does not stay young for ever.
 _SMALL_BYTES = 64 * 1024
@@ -26,14 +27,18 @@ _MAX_AGE_GAP_SECONDS = 3600
 
 async def compact_ripe(log: Log, max_age_gap: float | None = None) -> bool:
     """Compacts some of the streams that are ready for it. Returns whether there were any."""
+    began = time.monotonic()
     async with log.store.read() as transaction:
         quiet_since = await transaction.now() - QUIET_SECONDS
         ripe = await compactions.list_ripe(transaction, quiet_since, MANY_BLOCKS, _STREAMS_AT_ONCE)
-    names = [name for name, _ in (ripe if sum(loose for _, loose in ripe) <= _BLOCKS_AT_ONCE else ripe[:1])]
+    is_heavy = sum(loose for _, loose in ripe) > _BLOCKS_AT_ONCE
+    names = [name for name, _ in (ripe[:1] if is_heavy else ripe)]
     gap = min(_MAX_AGE_GAP_SECONDS, max_age_gap or _MAX_AGE_GAP_SECONDS)
     for outcome in await asyncio.gather(*(_compact(log, name, gap) for name in names), return_exceptions=True):
         if outcome:
             raise outcome
+    if is_heavy:
+        await asyncio.sleep(time.monotonic() - began)
     return bool(names)
 
 

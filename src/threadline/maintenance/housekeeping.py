@@ -43,13 +43,12 @@ async def housekeeping(engine: Engine, retention_seconds: float | None) -> Async
 
 
 async def _repeat(chore: Callable[[], Awaitable[bool | None]], pause_seconds: float) -> None:
-    """A chore that returns true has more to do, and rests only as long as it worked."""
-    loop, pause = asyncio.get_running_loop(), PAUSE_SECONDS
+    """A chore that returns true has more to do, and goes again at once."""
+    pause = PAUSE_SECONDS
     while True:
         await asyncio.sleep(pause)
         try:
-            began = loop.time()
-            pause = loop.time() - began if await chore() else pause_seconds
+            pause = 0 if await chore() else pause_seconds
         except Exception as error:
             pause = PAUSE_SECONDS
             if not (isinstance(error, ThreadlineError) and error.retryable):
