@@ -1,6 +1,7 @@
 """What the rest of the server asks of a database.
 
-Queries are written once, in PostgreSQL's spelling: `$1` for a parameter and `= ANY($1)` for a list.
+Queries are written once, in PostgreSQL's spelling: `$1` for a parameter, and for a list `= ANY($1)` or
+`unnest($1::text[]) AS value`.
 """
 
 from collections.abc import Callable, Collection, Sequence

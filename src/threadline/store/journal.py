@@ -38,6 +38,9 @@ def insert_closing(writes: Writes, thread_id: str, event: RequestClosed) -> None
 
 
 async def load_closings(transaction: Transaction, thread_id: str, request_ids: list[str]) -> dict[str, RequestClosed]:
-    sql = "SELECT id, closing FROM requests WHERE thread_id = $1 AND id = ANY($2)"
+    sql = """
+        SELECT value, (SELECT closing FROM requests AS r WHERE r.thread_id = $1 AND r.id = value)
+        FROM unnest($2::text[]) AS value
+    """
     rows = await transaction.fetch(sql, thread_id, request_ids)
-    return {request_id: msgspec.json.decode(closing, type=RequestClosed) for request_id, closing in rows}
+    return {request_id: msgspec.json.decode(closing, type=RequestClosed) for request_id, closing in rows if closing}

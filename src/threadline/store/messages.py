@@ -1,6 +1,8 @@
-"""Queries on the tree of settled messages. The table is derived from the threads' logs."""
+"""Queries on the tree of settled messages. The table is derived from the threads' logs.
 
-from collections import defaultdict
+Most threads are short, so for a join or a list PostgreSQL plans to read the whole thread. A subquery for each row
+leaves it only the lookup by key, which costs the same on a long one.
+"""
 
 import msgspec
 
@@ -29,14 +31,17 @@ async def load_branch(
         return []
     rows = await transaction.fetch(
         """
-        WITH RECURSIVE branch (parent_id, body, depth, size) AS (
-            SELECT parent_id, body, 1, length(body) FROM messages WHERE thread_id = $1 AND id = $2
+        WITH RECURSIVE branch (parent_id, body, depth, bytes_after) AS (
+            SELECT parent_id, body, 1, 0 FROM messages WHERE thread_id = $1 AND id = $2
             UNION ALL
-            SELECT m.parent_id, m.body, branch.depth + 1, branch.size + length(m.body)
-            FROM branch CROSS JOIN messages AS m
-            WHERE m.thread_id = $1 AND m.id = branch.parent_id AND branch.depth < $3 AND branch.size < $4
+            SELECT
+                (SELECT m.parent_id FROM messages AS m WHERE m.thread_id = $1 AND m.id = branch.parent_id),
+                (SELECT m.body FROM messages AS m WHERE m.thread_id = $1 AND m.id = branch.parent_id),
+                depth + 1,
+                bytes_after + length(body)
+            FROM branch WHERE depth < $3 AND bytes_after + length(body) < $4
         )
-        SELECT body FROM branch ORDER BY depth DESC
+        SELECT body FROM branch WHERE body IS NOT NULL ORDER BY depth DESC
         """,
         thread_id,
         last_id,
@@ -50,14 +55,16 @@ async def load_children(
     transaction: Transaction, thread_id: str, parent_ids: list[str | None]
 ) -> dict[str | None, list[str]]:
     rows = await transaction.fetch(
-        "SELECT parent_id, id FROM messages WHERE thread_id = $1 AND parent_id = ANY($2) ORDER BY seq",
+        """
+        SELECT value, (
+            SELECT string_agg(m.id, ' ' ORDER BY m.seq) FROM messages AS m
+            WHERE m.thread_id = $1 AND m.parent_id = value
+        ) FROM unnest($2::text[]) AS value
+        """,
         thread_id,
         [parent_id or "" for parent_id in parent_ids],
     )
-    children = defaultdict(list)
-    for parent_id, message_id in rows:
-        children[parent_id or None].append(message_id)
-    return children
+    return {parent_id or None: (ids or "").split() for parent_id, ids in rows}
 
 
 async def newest_descendant(transaction: Transaction, thread_id: str, message_id: str) -> str:

@@ -248,7 +248,8 @@ def _roll_back(connection: apsw.Connection) -> None:
 
 @functools.cache
 def _translate(sql: str) -> str:
-    return re.sub(r"= ANY\((\?\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql.replace("$", "?"))
+    sql = re.sub(r"= ANY\((\$\d+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
+    return re.sub(r"unnest\((\$\d+)::text\[\]\) AS value", r"json_each(\1)", sql).replace("$", "?")
 
 
 def _translate_types(script: str) -> str:
