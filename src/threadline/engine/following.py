@@ -63,7 +63,8 @@ class RunReader(ThreadReader):
         return Page(data, start, page.stop, page.up_to_date, page.closed)
 
     def _narrow(self, page: Page) -> bytes:
-        if self._last_seq is None and are_all_deltas(page.data, page.stop.position - page.start.position):
+        goes_on = self._last_seq is None or self._last_seq > page.stop.position
+        if goes_on and are_all_deltas(page.data, page.stop.position - page.start.position):
             # Only an event of another type can change which run is writing.
             [first] = _decode_headings(page.data[: page.data.index(b"\n")])
             return page.data if first.run_id == self._run_id else b""
