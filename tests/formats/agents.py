@@ -47,6 +47,17 @@ async def running(run):
     await run.write("after")
 
 
+@app.agent
+async def sleeper(run):
+    await run.sleep(20)
+    return "Slept."
+
+
+@app.agent
+async def parent(run):
+    await run.write(await run.spawn(sleeper, None))
+
+
 @app.on_run_event
 async def hook(event):
     if event["thread_id"] == "finished":

@@ -41,6 +41,8 @@ async def fill(processes, db):
     await api.wait_for(await api.send("go", "waiting", agent="waiting"), "run.waiting", kind="approval")
     await api.send("queued", "waiting", if_busy="queue")
     await api.wait_for(await api.send("go", "running", agent="running"), "part.delta")
+    await api.wait_for(await api.send("go", "parent", agent="parent"), "run.waiting")
+    await until(lambda: ask(db, "SELECT count(*) FROM runs WHERE agent = 'sleeper' AND status = 'waiting'"))
     await api.turn("a", "deleted")
     await api.http.delete("/v1/threads/deleted")
     await api.http.put("/v1/stream/s", json=[1])

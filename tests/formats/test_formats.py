@@ -63,6 +63,8 @@ async def test_an_old_database_opens_whole_and_its_runs_go_on(processes, stored,
     await api.finish(waiting["queue"][0]["run_id"])
     [running] = (await api.get("/v1/runs", thread_id="running"))["runs"]
     assert streamed_text(await api.finish(running["id"])) == "before after"
+    [parent] = (await api.get("/v1/runs", thread_id="parent"))["runs"]
+    assert streamed_text(await api.finish(parent["id"])) == "Slept."
     assert await api.transcript("waiting") == ["go", "Checking. Child. done", "queued", "queued "]
     assert await read_all(api, f"/v1/runs/{waiting['active_run']['id']}/streams/progress") == ["began"]
     assert processes.effects() == ["refunded 1"]
