@@ -58,7 +58,7 @@ async def post_report(run: Run, thread_id: str, counts: dict[str, int]) -> None:
         context=counts,
         if_busy="queue",
         user=run.user,
-        command_id=run.id,
+        id=run.id,
     )
 
 

@@ -14,11 +14,13 @@ import typer.main
 import threadline
 import threadline.agents
 import threadline.testing
+from threadline import telemetry
 from threadline.cli import _cli
 from threadline.core.errors import STATUS_BY_CODE
 from threadline.core.limits import Limits
 from threadline.runtime.agent import AgentSettings
 from threadline.runtime.streams import RunStream
+from threadline.server import socket
 from threadline.server.routes import openapi_document
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -53,12 +55,8 @@ def python():
             yield from (members if inspect.isclass(value) else parameters)(f"{module.__name__}.{name}", value)
     for kind in (threadline.App, threadline.Client, threadline.RunFailed, threadline.testing.Harness):
         yield from parameters(f"{kind.__name__}.__init__", kind.__init__)
-    # These are not imported by name, but their objects are handed out.
-    for kind in (
-        RunStream,
-        *(inspect.signature(m).return_annotation for m in (threadline.Client.thread, threadline.Client.run)),
-    ):
-        yield from members(f"<{kind.__name__}>", kind)
+    yield from members("<RunStream>", RunStream)  # It is not imported by name, but its objects are handed out.
+    yield from (f"threadline.RunFailed.{name}" for name in vars(threadline.RunFailed("message")))
     yield from (f"App.agent({name})" for name in AgentSettings.__annotations__)
 
 
@@ -77,18 +75,39 @@ def http():
     for schema in document["components"]["schemas"].values():
         fields = schema.get("properties", {})
         name = (fields.get("type", {}).get("enum") or [schema["title"]])[0]
-        yield from (f"json {name}: {field}" for field in fields if not name.startswith("_"))
+        for field, shape in () if name.startswith("_") else fields.items():
+            yield f"json {name}: {field}"
+            values = [value for option in shape.get("anyOf", [shape]) for value in option.get("enum", ())]
+            yield from (f"json {name}: {field} = {value}" for value in values if value != name)
     yield from (f"error {code} {status}" for code, status in STATUS_BY_CODE.items())
 
 
+def socket_frames():
+    for frame in socket._Frame.__subclasses__():
+        yield (name := f"socket {frame.__struct_config__.tag}")
+        yield from (f"{name}: {field}" for field in frame.__struct_encode_fields__)
+
+
+def run_errors():
+    source = "".join(path.read_text() for path in Path(threadline.__file__).parent.rglob("*.py"))
+    yield from (f"run error {code}" for code in re.findall(r'(?:RunError\(\s*|\bcode=)"(\w+)"', source))
+
+
+def metrics():
+    yield from (f"metric {metric.name}" for metric in telemetry.REGISTRY.collect() if "threadline" in metric.name)
+
+
 def javascript():
+    for module in ("index", "react", "ai-sdk"):
+        names = re.findall(r"(?m)^export (?:\{|function|class) (\w+)", (JS / f"{module}.js").read_text())
+        yield from (f"js {module} exports {name}" for name in names)
     for module in ("client", "thread", "run", "ai-sdk"):
         methods = re.findall(r"(?m)^  (?:async )?(?:get )?\*?(\w+)\(", (JS / f"{module}.js").read_text())
         yield from (f"js {module}: {method}" for method in methods if method != "constructor")
 
 
 def surface():
-    return {*python(), *command_line(), *http(), *javascript()}
+    return {*python(), *command_line(), *http(), *socket_frames(), *run_errors(), *metrics(), *javascript()}
 
 
 def test_nothing_public_has_gone_and_nothing_has_become_public_by_accident():

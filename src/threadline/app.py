@@ -105,11 +105,11 @@ class App:
         context: Any = None,
         if_busy: IfBusy | None = None,
         user: str | None = None,
-        command_id: str | None = None,
+        id: str | None = None,  # noqa: A002
     ) -> Receipt:
-        """Sends a message on behalf of `user`. Give a `command_id` to make the call safe to repeat."""
+        """Sends a message on behalf of `user`. Give an `id` to make the call safe to repeat."""
         fields = {"text": text, "parts": parts, "agent": agent, "context": context, "if_busy": if_busy}
-        command = {"type": "send", "id": uuid.uuid4().hex if command_id is None else command_id, **fields}
+        command = {"type": "send", "id": uuid.uuid4().hex if id is None else id, **fields}
         if not (user is None or isinstance(user, str)):
             raise TypeError(f"user must be a string, as authenticate returns it, not {type(user).__name__}.")
         if self._node is None:

@@ -91,8 +91,8 @@ async def test_a_command_cannot_reach_another_threads_run(api):
 
 
 async def test_server_code_sends_with_the_same_receipts(app, api):
-    receipt = await app.send("t", "from code", agent="echo", command_id="c")
-    assert (await app.send("t", "from code", agent="echo", command_id="c")).duplicate
+    receipt = await app.send("t", "from code", agent="echo", id="c")
+    assert (await app.send("t", "from code", agent="echo", id="c")).duplicate
     await api.finish(receipt.run_id)
     assert await api.transcript() == ["from code", "from code "]
     with pytest.raises(TypeError, match="user must be a string"):

@@ -163,7 +163,7 @@ class Run:
             self._waits.open(scope, step, "sleep", until=datetime.now(UTC) + timedelta(seconds=max(0, seconds)))
         await self._waits.closing(scope, step)
 
-    async def spawn(self, agent: str | Callable[..., Any], input: Any, background: bool = False) -> Any:  # noqa: A002
+    async def spawn(self, agent: str | Callable[..., Any], input: Any, *, background: bool = False) -> Any:  # noqa: A002
         """Runs `agent` as a child, on a thread of its own.
 
         Returns the child's result, or its text if it returns nothing, and raises `ChildRunFailed` if it does not
