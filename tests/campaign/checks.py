@@ -16,7 +16,8 @@ _PASSAGES = {
     "exporter": {"closing"},
     "delegate": {"review"},
 }
-_FAILURES = {"fragile": "worker_lost", "delegate": "child_failed"}  # Besides `too_many_attempts`.
+_FAILURES = {"fragile": "worker_lost", "delegate": "child_failed"}
+_RESUMPTIONS_OWED = 4  # The guarantees let the fifth crash fail a run.
 _EFFECT_OF = {
     "send": "message.accepted",
     "edit_queued": "queue.edited",
@@ -120,7 +121,10 @@ def runs_were_stopped_only_on_request(history):
             parent = order.get("parent", {})
             if "request_id" not in parent or history.runs[parent["run_id"]].ending.get("status") == "completed":
                 yield run.violation("P4", "It was cancelled, and nobody had asked for that.")
-        if (error := ending.get("error")) and error["code"] not in ("too_many_attempts", _FAILURES.get(order["agent"])):
+        excuses = {_FAILURES.get(order["agent"])}
+        if len(run.all("run.resumed", reason="crash")) >= _RESUMPTIONS_OWED:
+            excuses.add("too_many_attempts")
+        if (error := ending.get("error")) and error["code"] not in excuses:
             yield run.violation("P4", f"It failed with {error}.")
 
 

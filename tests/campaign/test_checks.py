@@ -29,6 +29,7 @@ FORGERIES = [
     ("P2", "a client showed", lambda history: history.thread_views[-1].messages[-1].parts.append({})),
     ("P3", "A live reader got", lambda history: history.live_logs[0][1].pop(3)),
     ("P4", "nobody had asked", change("run.finished", status="cancelled")),
+    ("P4", "It failed with", change("run.finished", status="failed", error={"code": "too_many_attempts"})),
     ("P5", "was active", change("run.finished", type="run.forgotten")),
     ("P6", "ended 0 times", change("run.finished", type="run.forgotten")),
     ("P6", "Its stream holds", lambda history: history.streams.update(dict.fromkeys(history.streams, ([], False)))),
