@@ -4,6 +4,7 @@ The bytes do not change, so neither does any offset. The swap is one commit, so 
 """
 
 import asyncio
+import random
 import time
 import zlib
 
@@ -32,7 +33,7 @@ async def compact_ripe(log: Log, max_age_gap: float | None = None) -> bool:
         quiet_since = await transaction.now() - QUIET_SECONDS
         ripe = await compactions.list_ripe(transaction, quiet_since, MANY_BLOCKS, _STREAMS_AT_ONCE)
     is_heavy = sum(loose for _, loose in ripe) > _BLOCKS_AT_ONCE
-    names = [name for name, _ in (ripe[:1] if is_heavy else ripe)]
+    names = [name for name, _ in ([random.choice(ripe)] if is_heavy else ripe)]  # So that none starves the rest.
     gap = min(_MAX_AGE_GAP_SECONDS, max_age_gap or _MAX_AGE_GAP_SECONDS)
     for outcome in await asyncio.gather(*(_compact(log, name, gap) for name in names), return_exceptions=True):
         if outcome:
