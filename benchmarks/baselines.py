@@ -2,11 +2,12 @@
 
 usage: python -m benchmarks.baselines fastapi|redis|redis-pipelined|dbos [URL]
 
-Each gets uvloop, httptools and msgspec, as Threadline does, and sends all that a read has found in one frame.
+Each gets Threadline's uvloop, httptools, msgspec and collector settings, and sends all that a read finds in one frame.
 """
 
 import asyncio
 import contextlib
+import gc
 import socket
 import sys
 
@@ -137,6 +138,8 @@ def serve(system):
         return StreamingResponse(frames, media_type="text/event-stream")
 
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, contextlib.suppress(KeyboardInterrupt):
+        gc.freeze()
+        gc.set_threshold(20_000, 5, 20)
         print(f"Serving on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
         uvicorn.Server(uvicorn.Config(api, log_level="warning", access_log=False)).run([listener])
 

@@ -52,6 +52,7 @@ class Outcome:
     peak_bytes: int = 0
     catch_up_seconds: float = 0
     stored_bytes: int = 0
+    uncompacted_at_crash: int = 0
 
 
 def faults(tallies):
@@ -106,6 +107,7 @@ async def burst(processes, db, lengths):
     while not await ask(db, "SELECT count(*) FROM blocks WHERE compressed = 1"):  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     await server.stop()
+    outcome.uncompacted_at_crash = await ask(db, "SELECT count(*) FROM compactions")
     server = await processes.serve(AGENTS, "--db", db)
     outcome.faults["after a crash"] = await replay(server.api, lengths)
 
@@ -129,6 +131,7 @@ async def report(name, db=None):
     print(f"  catch-up of {FULL_SIZE[0]:,} after compaction: {outcome.catch_up_seconds:.2f} s")
     print(f"  stored: {outcome.stored_bytes / total:.1f} bytes a delta. Peak memory: {outcome.peak_bytes / 1e6:.0f} MB")
     assert set(outcome.faults.values()) == {(0, 0)}
+    assert outcome.uncompacted_at_crash, "The compaction was over before the crash."
 
 
 async def main():

@@ -23,8 +23,8 @@ PACED_SECONDS = 10
 SQLITE, POSTGRES, FASTAPI = "Threadline, SQLite", "Threadline, PostgreSQL", "FastAPI, no durability"
 REDIS, PIPELINED, DBOS = "Redis Streams, per event", "Redis Streams, pipelined", "DBOS streams"
 # Events in each run, chosen so that every system is saturated for several seconds.
-LENGTHS = {SQLITE: 7000, POSTGRES: 7000, FASTAPI: 2000, PIPELINED: 600, REDIS: 150, DBOS: 20}
-PACED = (SQLITE, POSTGRES, FASTAPI)  # The others cannot keep that pace on two cores.
+LENGTHS = {SQLITE: 7000, POSTGRES: 7000, FASTAPI: 2000, PIPELINED: 600, REDIS: 150, DBOS: 40}
+PACED = (SQLITE, POSTGRES, FASTAPI, PIPELINED)  # The others cannot keep the higher paces on two cores.
 
 
 class Event(msgspec.Struct, gc=False):
