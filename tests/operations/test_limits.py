@@ -23,7 +23,7 @@ def refusal(response):
 
 
 async def test_under_a_memory_cap_sizes_just_below_the_defaults_work_and_endless_ones_are_refused(processes):
-    server = await processes.serve("tests.support.agents:app", "--max", "output_bytes=40MiB")
+    server = await processes.serve("tests.support.agents:app", "--max", "output_bytes=20MiB")
     resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (600 * MIB, 600 * MIB))
     api, commands = server.api, "/v1/threads/t/commands"
 
@@ -59,7 +59,7 @@ async def test_under_a_memory_cap_sizes_just_below_the_defaults_work_and_endless
         return ((await api.get(f"/v1/runs/{size}x{count}"))["error"] or {}).get("code")
 
     assert (await write(16 * MIB - 2, 1), await write(64 * MIB, 1)) == (None, "agent_error")
-    assert (await write(MIB, 40), await write(MIB, 10**6)) == (None, "output_limit")
+    assert (await write(MIB, 20), await write(MIB, 10**6)) == (None, "output_limit")
     assert ("event_bytes" in server.log, "MemoryError" in server.log) == (True, False)
 
 
