@@ -7,7 +7,6 @@ Each gets Threadline's uvloop, httptools, msgspec and collector settings, and se
 
 import asyncio
 import contextlib
-import gc
 import socket
 import sys
 
@@ -17,6 +16,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 
 from benchmarks.load import deltas
+from threadline.cli.process import _tune_the_collector
 
 PIPELINE_LENGTH = 256  # The size of a run's buffer in Threadline.
 
@@ -138,8 +138,7 @@ def serve(system):
         return StreamingResponse(frames, media_type="text/event-stream")
 
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, contextlib.suppress(KeyboardInterrupt):
-        gc.freeze()
-        gc.set_threshold(20_000, 5, 20)
+        _tune_the_collector()
         print(f"Serving on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
         uvicorn.Server(uvicorn.Config(api, log_level="warning", access_log=False)).run([listener])
 
