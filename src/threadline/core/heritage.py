@@ -29,9 +29,10 @@ def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], 
         step.idempotency_key = idempotency_key_of(run.id, step)
         rank, delivery = deliveries.get(step.id, (len(past.deliveries), None))
         has_reached = step.is_inner or bool(delivery and not delivery.cancelled)
-        # A retry may stop between copying an outcome and saving its turn. The turn is then as in the run before.
-        if delivery is None and (source := inherited.get(step.idempotency_key)) and _is_copy_of(source, step):
-            rank, has_reached = rank + source.rank, True
+        # An inherited outcome stands, even if this run ended before acting on it, because an earlier run did act on it.
+        if (source := inherited.get(step.idempotency_key)) and _is_copy_of(source, step):
+            rank, has_reached = rank if has_reached else len(past.deliveries) + source.rank, True
+            causes.discard(step.id)
         closing = past.closings.get(step.request_id or "")
         fate = _fate(step, closing, has_reached=has_reached, is_cause=step.id in causes)
         approved = closing.approved if closing else None
@@ -56,7 +57,7 @@ def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], 
         run_ids=[*earlier.run_ids, run.id],
         legacies=legacies,
         parts=[*own_parts.values(), *older_parts.values()],
-        reads=[delivery for delivery in past.deliveries if delivery.message_ids],
+        reads=[delivery for delivery in (*earlier.reads, *past.deliveries) if delivery.message_ids],
         steered=[message_id for message_id in steered if message_id not in read_in_steps],
         marks=list((Counter(earlier.marks) | Counter(past.marks)).elements()),
         usage=total_of([earlier.usage, run.usage]),

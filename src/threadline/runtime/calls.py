@@ -21,7 +21,9 @@ from threadline.runtime.tickets import Ticket
 
 _T = TypeVar("_T")
 _GIVE_UP_MARGIN_SECONDS = 1.0
-_LONG_AGO = (0.0, 0)
+# Places in line that come before any real time.
+_INHERITED_AT = 0.0
+_LONG_AGO = (1.0, 0)
 
 
 class Calls:
@@ -100,11 +102,11 @@ class Calls:
                     await self._gate.deliver(ticket)
 
     async def _work(self, ticket: Ticket, step: Step, work: Callable[[], Awaitable[None]]) -> None:
-        if self._gate.is_replaying:  # No new work begins until the replay has matched the journal.
-            ticket.happened_at = _LONG_AGO
-            await self._gate.admit(ticket)
-        elif self.inheritance and self.inheritance.legacies.outcomes_left and ticket.rank is None:
-            # In a retry, inherited outcomes go first. They may lead the agent to cancel this.
+        # No new work begins until a replay has matched the journal, and a retry has been given what it inherits. Either
+        # may lead the agent to cancel this.
+        is_inheriting = self.inheritance and self.inheritance.legacies.outcomes_left
+        if ticket.rank is None and (self._gate.is_replaying or is_inheriting):
+            ticket.happened_at = _LONG_AGO if self._gate.is_replaying else None
             await self._gate.admit(ticket)
         if self.instead_of_work and not step.done:
             await self.instead_of_work(ticket)
@@ -117,7 +119,7 @@ class Calls:
             ticket.happened_at = None
             await work()
         if ticket.rank is not None:
-            ticket.happened_at = (0.0, ticket.rank)
+            ticket.happened_at = (_INHERITED_AT, ticket.rank)
 
     @contextmanager
     def _calling(self, strand: Strand | None) -> Iterator[None]:
