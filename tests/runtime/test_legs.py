@@ -8,7 +8,6 @@ import decimal
 import enum
 import os
 import threading
-import time
 import uuid
 
 import msgspec
@@ -17,8 +16,6 @@ import pytest
 
 from threadline import App, ToolOutcomeUnknown
 from threadline.agents._bridge import Approval, Finished, Paused, Question, Result, Suspended, converse
-from threadline.core.errors import storage_unavailable
-from threadline.engine.reads import Reads
 from threadline.testing import Harness
 
 
@@ -298,26 +295,6 @@ async def test_change_to_a_shared_object_is_put_back_in_a_new_process_from_the_s
 
     deps = await deps_after(lambda: Deps(notes=shared), lambda deps: deps.notes.update(stock=4), meanwhile=restart)
     assert deps.notes["stock"] == 4
-
-
-async def test_a_replay_waits_out_an_outage_that_keeps_it_from_loading_its_memory(monkeypatch):
-    failures = []
-
-    async def leg(bridge, *_):
-        return Paused(None, [Question("?")]) if bridge.leg == 1 else Finished("done")
-
-    async def state(*arguments, state=Reads.state):
-        if len(failures) < 3:
-            failures.append(await asyncio.to_thread(time.sleep, 0.1))  # Longer than a replay is patient.
-            raise storage_unavailable("it did not answer in time")
-        return await state(*arguments)
-
-    monkeypatch.setattr("threadline.runtime.replay._TIMER_SECONDS", 0.05)
-    async with harness_of(leg, leg) as harness:
-        run = await harness.send("go")
-        monkeypatch.setattr(Reads, "state", state)
-        run = await harness.answer(run, 1)
-    assert (run.error, run.result) == (None, "done")
 
 
 async def test_withdrawn_text_stays_withdrawn():

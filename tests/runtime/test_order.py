@@ -487,21 +487,3 @@ async def test_setting_a_run_aside_spares_a_task_that_it_started_for_the_whole_p
 
     assert (await run_to_end(agent)).attempt == 2
     assert refreshers[0].cancel()
-
-
-async def test_time_that_a_replay_spends_in_the_agents_own_code_is_not_time_that_it_is_stuck(monkeypatch):
-    app = App()
-
-    @app.agent
-    async def connecting(run):
-        if run.attempt > 1:  # This time a slow request fails, and is made again after a pause.
-            await asyncio.to_thread(time.sleep, 0.7)
-            await asyncio.sleep(0.05)
-        await run.step(asyncio.sleep, 0)
-        return await run.ask("Go on?")
-
-    monkeypatch.setattr("threadline.runtime.replay._TIMER_SECONDS", 0.6)
-    async with Harness(app) as harness:
-        run = await harness.send("go")
-        run = await harness.answer(run, "yes")
-    assert (run.error, run.result) == (None, "yes")

@@ -36,6 +36,7 @@ class Replay:
         self._stuck_since: float | None = None
         # When the agent's own code was last seen taking its time, as it may have done the first time.
         self._away_at = -math.inf
+        self._busy_at = -math.inf  # When any task at all was last seen at work outside steps.
         for delivery in journal.past.deliveries:
             for number in range(delivery.number, delivery.number + delivery.repeats + 1):
                 self._ahead.pop((delivery.id, number), None)  # One replay skipped it, and it was then made later.
@@ -93,8 +94,9 @@ class Replay:
         The *owners* are the tasks that the recorded delivery is for. If they stay stuck for too long, the run fails.
         """
         key, expected = next(iter(self._ahead.items()))
-        self._stuck_since = self._stuck_since or time.monotonic()
-        stuck_seconds = time.monotonic() - self._stuck_since
+        now = time.monotonic()
+        self._stuck_since = self._stuck_since or now
+        stuck_seconds = now - self._stuck_since
         if key in self._held and self._is_ready(self._held[key]):  # It is a timer that `is_early` is holding back.
             return None
         if self._should_give_way(stuck_seconds):
@@ -106,7 +108,8 @@ class Replay:
         is_dead_end = self._strands.all_blocked()
         is_sleeping = any(strand.sleeps for strand in self._strands.live.values())
         is_owner_away = is_alive and not all(map(self._strands.is_blocked, owners))
-        self._away_at = time.monotonic() if is_owner_away else self._away_at
+        self._away_at = now if is_owner_away else self._away_at
+        self._busy_at = self._busy_at if is_dead_end else now
         # After a moment, what holds up other tasks is tried too, since the owner may be waiting for them.
         may_help = tickets if is_dead_end or (stuck_seconds > _NOTHING_SECONDS and not is_owner_away) else in_the_way
 
@@ -127,7 +130,10 @@ class Replay:
                 if self._may_overtake(ticket, expected, is_in_the_way=is_own or (is_dead_end and not is_sleeping)):
                     self._stuck_since = None
                     return ticket
-        if min(stuck_seconds, time.monotonic() - self._away_at) > self._patience(key, expected, is_dead_end):
+        seconds = min(stuck_seconds, now - self._away_at)
+        if seconds < _OUTSIDE_SECONDS:  # Work in other tasks earns more time too, but not for ever: one may be polling.
+            seconds = min(seconds, now - self._busy_at)
+        if seconds > self._patience(key, expected, is_dead_end):
             self._journal.report_divergence(self._describe(key, expected, in_the_way))
         return None
 
