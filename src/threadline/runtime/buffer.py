@@ -83,7 +83,8 @@ class Buffer:
     def rely_on(self, closing: RequestClosed) -> None:
         """The next batch will commit only if the log still has this event."""
         if not self.closed:
-            self._heard = [*(self._heard or ()), closing]
+            self._heard = self._heard or []
+            self._heard.append(closing)
 
     def add_message(self, name: str, line: bytes) -> None:
         """Consecutive messages for one stream travel as one item."""
