@@ -58,7 +58,8 @@ def cluster():
     with needing_binaries():
         cluster = Cluster()
     try:
-        cluster.start()
+        # Syncing each new schema would double a test's cost. The campaign, which cuts the power, has its own cluster.
+        cluster.start("-c", "fsync=off")
         yield cluster
     finally:
         cluster.remove()

@@ -71,12 +71,13 @@ class Cluster:
         """A schema of its own is as good as a database, and much quicker to make."""
         return f"postgresql://test@127.0.0.1:{port or self.port}/postgres?schema=test_{next(_schemas)}"
 
-    def start(self):
-        self._process = self.launch(self.data, self.port)
+    def start(self, *options):
+        self._process = self.launch(self.data, self.port, *options)
 
-    def launch(self, data, port):
+    def launch(self, data, port, *options):
         """Returns a server's process, once it takes connections."""
-        process = self._run([find_program("postgres"), "-D", data, "-p", str(port), "-k", "", "-h", "127.0.0.1"])
+        address = ["-p", str(port), "-k", "", "-h", "127.0.0.1"]
+        process = self._run([find_program("postgres"), "-D", data, *address, *options])
         assert self.becomes_ready(process, port), "PostgreSQL exited."
         return process
 
