@@ -9,6 +9,7 @@ import pytest
 from tests.support.api import of_type, until
 from tests.support.servers import serve
 from threadline import App, ToolDenied, tool
+from threadline.testing import Harness
 
 FIRST_EFFECTS = ["lose", "card A", "card B", "left", "ship"]
 
@@ -149,3 +150,130 @@ async def test_nothing_is_decided_anew_or_done_again(sqlite_db, how):
         if not await play(f"{sqlite_db}-{place}", how, place):
             break
     assert place == 13
+
+
+class Runs:
+    """Tells an agent which generation it is: 0 for the original run, and 1 for its retry."""
+
+    def __init__(self):
+        self.ids = []
+
+    def harness(self, agent):
+        app = App()
+
+        @app.agent
+        async def counted(run):
+            self.ids += [] if run.id in self.ids else [run.id]
+            return await agent(run)
+
+        return Harness(app)
+
+    @property
+    def generation(self):
+        return len(self.ids) - 1
+
+
+@pytest.mark.parametrize("is_in_tasks", [False, True], ids=["in one task", "in tasks"])
+@pytest.mark.parametrize("how", ["step", "keyed step", "tool"])
+async def test_what_was_made_from_a_batch_with_a_gap_is_made_again_and_only_once(how, is_in_tasks):
+    runs, summaries = Runs(), []
+
+    async def fetch(item):
+        if item == "b" and runs.generation == 0:
+            raise ConnectionError(item)
+        return item
+
+    async def summarise(batch):
+        summaries.append(batch)
+        return batch
+
+    async def outcome_of(call):
+        try:
+            return await (asyncio.create_task(call) if is_in_tasks else call)
+        except ConnectionError as error:
+            return error
+
+    async def agent(run):
+        outcomes = [await outcome_of(run.step(fetch, item)) for item in "abc"]
+        batch = "".join(each for each in outcomes if isinstance(each, str))
+        if runs.generation == 1:
+            raise OSError
+        if how == "tool":
+            summary = await outcome_of(run.call(tool(summarise), {"batch": batch}))
+        else:
+            summary = await outcome_of(run.step(summarise, batch, key="summary" if how == "keyed step" else None))
+        if errors := [each for each in outcomes if isinstance(each, Exception)]:
+            raise ExceptionGroup("Some failed.", errors)
+        if runs.generation == 2:
+            raise OSError
+        return summary
+
+    async with runs.harness(agent) as harness:
+        run = await harness.send("go")
+        for _ in range(3):
+            run = await harness.retry(run)
+    assert (run.error, run.result, summaries) == (None, "abc", ["ac", "abc"])
+
+
+async def test_a_call_that_was_made_anew_and_failed_just_as_before_is_not_taken_for_inherited():
+    runs, published = Runs(), []
+
+    async def fetch():
+        if runs.generation == 0:
+            raise LookupError
+        return "whole"
+
+    async def publish(what):
+        published.append(what)
+        if runs.generation < 2:
+            raise ConnectionError
+
+    async def agent(run):
+        what, missing = "draft", None
+        try:
+            what = await run.step(fetch)
+        except LookupError as error:
+            missing = error
+        with contextlib.suppress(*[ConnectionError] if missing else []):
+            await run.step(publish, what, key="publish")
+        if missing:
+            await run.step(asyncio.sleep, 0)
+            raise missing
+
+    async with runs.harness(agent) as harness:
+        run = await harness.retry(await harness.retry(await harness.send("go")))
+    assert (run.status, published) == ("completed", ["draft", "whole", "whole"])
+
+
+@pytest.mark.parametrize("flag", ["repeat_unknown", "repeat_failed"])
+async def test_leave_to_repeat_a_call_ends_with_the_retry_that_had_it(flag):
+    runs, charges = Runs(), []
+
+    @tool
+    async def charge():
+        charges.append(runs.generation)
+        if flag == "repeat_failed" or runs.generation:
+            raise ConnectionError
+        await asyncio.Event().wait()
+
+    async def agent(run):
+        async def pay():
+            with contextlib.suppress(ConnectionError):
+                await run.call(charge, {})
+            await run.step(asyncio.sleep, 0)
+
+        async def beside():
+            if runs.generation == 1:
+                raise OSError
+            await run.step(until, lambda: charges)
+            if flag == "repeat_unknown" and runs.generation == 0:
+                raise OSError
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(pay())
+            group.create_task(beside())
+        raise OSError
+
+    async with runs.harness(agent) as harness:
+        await harness.retry(await harness.retry(await harness.send("go"), **{flag: True}))
+    assert (runs.generation, charges) == (2, [0])

@@ -3,6 +3,8 @@
 A retry is not a replay. It has its own journal, and runs the current code from the top. Each call that it makes is
 looked up among the *legacies*. A legacy is one call of the earlier run, with its *fate*: whether to reuse its outcome
 or make the call again.
+
+A retry can be retried in turn. The original run is *generation* 0, its retry is 1, and so on.
 """
 
 from collections import Counter
@@ -29,14 +31,17 @@ def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], 
         step.idempotency_key = idempotency_key_of(run.id, step)
         rank, delivery = deliveries.get(step.id, (len(past.deliveries), None))
         has_reached = step.is_inner or bool(delivery and not delivery.cancelled)
-        # An inherited outcome stands, even if this run ended before acting on it, because an earlier run did act on it.
-        if (source := inherited.get(step.idempotency_key)) and _is_copy_of(source, step):
+        source = inherited.get(step.idempotency_key)
+        if source and _was_not_repeated(source, step, earlier.generation):
+            continue  # Only this retry had leave to repeat it, so it is passed on as it was.
+        # An inherited outcome stands even if this run ended before acting on it, because an earlier run did act on it.
+        if source and _is_copy_of(source, step, earlier.generation):
             rank, has_reached = rank if has_reached else len(past.deliveries) + source.rank, True
             causes.discard(step.id)
         closing = past.closings.get(step.request_id or "")
         fate = _fate(step, closing, has_reached=has_reached, is_cause=step.id in causes)
         approved = closing.approved if closing else None
-        legacies.append(Legacy(step, fate, rank, is_approved=approved is True, is_denied=approved is False))
+        legacies.append(Legacy(step, fate, rank, earlier.generation, approved is True, approved is False))
     # Calls that an earlier retry inherited but never reached are passed on again. A framework's inner steps are not, if
     # that retry has any, because it took them over all at once.
     keys, has_inner = {legacy.step.idempotency_key for legacy in legacies}, any(step.is_inner for step in past.steps)
@@ -66,10 +71,16 @@ def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], 
     )
 
 
-def _is_copy_of(legacy: Legacy, step: Step) -> bool:
+def _was_not_repeated(legacy: Legacy, step: Step, generation: int) -> bool:
+    """Whether a retry came to a call that it had leave to repeat, and ended before that had any effect."""
+    has_begun = step.done or step.acting or step.request_id not in (None, legacy.step.request_id)
+    return legacy.fate in ("failure", "unknown") and step.anew_in == generation and not has_begun
+
+
+def _is_copy_of(legacy: Legacy, step: Step, generation: int) -> bool:
     old = legacy.step
     is_alike = (old.exception, old.ending, old.request_id) == (step.exception, step.ending, step.request_id)
-    return is_alike and legacy.fate in ("keep", "failure")
+    return legacy.fate in ("keep", "failure") and (is_alike if step.is_inner else step.anew_in != generation)
 
 
 def _parts_of(legacies: list[Legacy], parts: list[Part]) -> dict[str, Part]:

@@ -48,6 +48,7 @@ class Step(Struct, kw_only=True, omit_defaults=True, rename={"strand": "branch"}
     child_run_id: str | None = None
     child_thread_id: str | None = None  # Only if it does not follow from the child's id.
     idempotency_key: str | None = None  # Only in a retry. Otherwise it follows from the run's id and the step's.
+    anew_in: int = 0  # The generation of the retry that made this call anew, which later ones copy (see `heritage`).
     lapses_at: float | None = None  # When its request was to close by itself.
     acting: bool = False
     given_up_after_seconds: float | None = None  # The agent cancelled it, by a timeout or a race of its own.
@@ -156,6 +157,7 @@ class Legacy(Struct, omit_defaults=True):
     step: Step
     fate: Fate
     rank: int  # Its place in the order in which outcomes reached that run.
+    generation: int = 0  # That of the last run that came to this call.
     is_approved: bool = False
     is_denied: bool = False
 
@@ -176,6 +178,11 @@ class Heritage(Struct, kw_only=True, omit_defaults=True):
     @property
     def origin_id(self) -> str:
         return self.run_ids[0]
+
+    @property
+    def generation(self) -> int:
+        """That of the retry which has this heritage."""
+        return len(self.run_ids)
 
 
 class Past(Page):

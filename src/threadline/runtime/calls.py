@@ -82,8 +82,8 @@ class Calls:
                         give_up()
                         self._output.record(ticket.scope, step)
             await self._gate.deliver(ticket)
-        for scope in ticket.scope.lineage() if ticket.is_anew else ():
-            scope.is_astray = True
+        for scope in ticket.scope.lineage() if step.anew_in else ():
+            scope.astray_in = max(scope.astray_in, step.anew_in)
 
     async def read(self, kind: str, fetch: Callable[[Ticket], Awaitable[_T]]) -> _T:
         """For a read, such as of the history. A replay fetches it again, so only its turn at the gate is recorded."""

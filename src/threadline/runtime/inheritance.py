@@ -18,7 +18,7 @@ from threadline.runtime.tickets import Key, Ticket
 
 _OUTCOME = (
     *("request_id", "child_run_id", "child_thread_id", "lapses_at", "part_id", "acting", "done", "tries"),
-    *("result", "exception", "ending", "state", "changes", "enclosed", "steering"),
+    *("result", "exception", "ending", "state", "changes", "enclosed", "steering", "anew_in"),
 )
 
 
@@ -35,21 +35,18 @@ class Inheritance:
         self.legacies = Legacies(heritage, journal)
 
     def offer(self, ticket: Ticket, call: Call) -> None:
-        """Fills a new call's blank record from its legacy, if any, and notes on the ticket whether it runs anew."""
-        scope, step = ticket.scope, ticket.step
+        """Fills a new call's blank record from its legacy, if any, or notes in it that the call is made anew."""
+        scope, step, generation = ticket.scope, ticket.step, self.heritage.generation
         assert step
-        is_blank = step.idempotency_key is None
-        if (legacy := self.legacies.take(scope, step, call)) is None:
-            ticket.is_anew = not self.legacies.is_an_addition(scope, step)
-        else:
-            ticket.is_anew = self.repeats(legacy, is_repeatable=call.is_repeatable)
-        self.legacies.is_astray |= ticket.is_anew
+        is_blank, legacy = step.idempotency_key is None, self.legacies.take(scope, step, call)
         if is_blank and legacy is None:
+            step.anew_in = 0 if self.legacies.is_an_addition(scope, step) else generation
             self.name(step)
         elif is_blank and legacy and self._hand_down(legacy, step, is_repeatable=call.is_repeatable):
             self.restore_parts([*step.enclosed, step.part_id])
             self._output.record(scope, step)
-        if legacy and not ticket.is_anew:  # An earlier attempt may have copied the outcome, and not saved its turn.
+        self.legacies.astray_in = max(self.legacies.astray_in, step.anew_in)
+        if legacy and step.anew_in != generation:  # An earlier attempt may have copied it, and not saved its turn.
             ticket.rank = legacy.rank
 
     def name(self, step: Step) -> None:
@@ -75,6 +72,7 @@ class Inheritance:
         old = legacy.step
         step.idempotency_key = old.idempotency_key
         if self.repeats(legacy, is_repeatable=is_repeatable):
+            step.anew_in = self.heritage.generation
             step.request_id = old.request_id if legacy.is_approved else None
             step.child_run_id, step.child_thread_id = old.child_run_id, old.child_thread_id
             return False

@@ -4,6 +4,9 @@ At first a retry is assumed to make the same calls as the earlier run, so a call
 position. Once a task has had a new outcome, it is *astray*: it may now make calls that the earlier run never reached,
 and these can look just like calls of another task or of a later round of a loop. From then on a match needs stronger
 evidence.
+
+A task that inherits an earlier retry's new outcome is astray as well, but only from the calls that are older than that
+retry: it may have ended before it came to them.
 """
 
 import itertools
@@ -44,7 +47,7 @@ class _Look(NamedTuple):
 
 class Legacies:
     def __init__(self, heritage: Heritage, journal: Journal) -> None:
-        self.is_astray = False  # Some call has been made anew, so tasks may share out their work differently.
+        self.astray_in = 0  # The last retry to make any call anew. Tasks may then share out their work differently.
         self.outcomes_left = 0
         self._journal = journal
         self._run_ids = heritage.run_ids
@@ -87,7 +90,8 @@ class Legacies:
         if legacy is None:
             return None
         scope.last_legacy = legacy.step
-        if step.keyed and scope.is_astray and not (step.digest or step.request_id or self._fits(legacy, call)):
+        is_keyed_step = step.keyed and not (step.digest or step.request_id)
+        if is_keyed_step and _is_astray(scope, legacy) and not self._fits(legacy, call):
             return replace(legacy, fate="redo")  # Its old result came from inputs that have since changed.
         return replace(legacy, is_approved=legacy.is_approved and legacy.step.digest == step.digest)
 
@@ -107,7 +111,7 @@ class Legacies:
                 return twin
             if look in self._lent:
                 self._journal.diverge(f"The retry cannot tell its calls of the {step.label} apart. Give each a key.")
-        return None if scope.is_astray or step.keyed else self._find_by_place(scope, step)
+        return None if step.keyed else self._find_by_place(scope, step)
 
     def _find_twin(self, scope: Scope, step: Step, look: _Look) -> Legacy | None:
         """Looks for the call's legacy among those with the same name and arguments."""
@@ -117,14 +121,14 @@ class Legacies:
         for key, twin in fewer.items():
             if key in more and self._looks[key].rounds == look.rounds and self._could_be(twin.step, step, look):
                 comes_next = self._before[key] == last or self._before[key] not in self._free
-                if comes_next or look.rounds or not scope.is_astray:
+                if comes_next or look.rounds or not _is_astray(scope, twin):
                     return twin
         # It may have moved to another task or loop, or have been given a key.
         is_told_apart = self._names[look.name] == 1 and self._kinds[step.label] > 1
         for key, twin in itertools.chain(own.items(), twins.items()):
             if key not in twins or not self._could_be(twin.step, step, look):
                 continue
-            if is_told_apart or not self.is_astray or self._telling_objects(twin.step) & step.traits.items():
+            if is_told_apart or not _is_astray(self, twin) or self._telling_objects(twin.step) & step.traits.items():
                 return twin
         return None
 
@@ -144,13 +148,15 @@ class Legacies:
     def _find_by_place(self, scope: Scope, step: Step) -> Legacy | None:
         """Matches by position a call whose arguments vary, as a timestamp does."""
         line = self._along.get((step.label, _strand_of(scope)), {})
-        if (nearest := next((each for each in line.values() if not each.step.keyed), None)) is None:
+        nearest = next((each for each in line.values() if not each.step.keyed), None)
+        if nearest is None or _is_astray(scope, nearest):
             return None
         old = self._looks[nearest.step.idempotency_key]
         agreeing = step.traits.items() & nearest.step.traits.items()
         is_alone = self._kinds[step.label] == 1 and self._names[old.name] == 1
         is_singled_out = not is_alone and any(self._marks[step.label, *mark] == 1 for mark in agreeing)
-        if not (is_singled_out or (old.rounds == _look_of(step).rounds and (is_alone or not self.is_astray))):
+        is_in_place = old.rounds == _look_of(step).rounds and (is_alone or not _is_astray(self, nearest))
+        if not (is_singled_out or is_in_place):
             return None
         if nearest.step.digest != step.digest:
             self._check_has_not_acted(nearest, step)
@@ -178,6 +184,10 @@ class Legacies:
             digest = digest_of(msgspec.json.decode(arguments.replace(own_id, run_id))) or call.digest
             renamed = {name: traits.digest(text.replace(own_id, run_id)) for name, text in texts.items()}
             yield _Look.of(call.label, digest, call.traits | renamed, drifting)
+
+
+def _is_astray(tasks: Scope | Legacies, legacy: Legacy) -> bool:
+    return tasks.astray_in > legacy.generation
 
 
 def _look_of(step: Step) -> _Look:

@@ -35,7 +35,7 @@ class Scope:
         self.on_text_part: Callable[[], None] | None = None  # For a step whose text is to outlast a crash.
         self.last_step: Step | None = None  # The record of the call that it came to last.
         self.last_legacy: Step | None = None  # In a retry: the last call of the earlier run that it matched.
-        self.is_astray: bool = bool(parent and parent.is_astray)
+        self.astray_in: int = parent.astray_in if parent else 0  # The last retry to give it a new outcome.
         self.failures_before = 0  # How many of the run's calls had failed when this scope began.
         self.record_inside: Callable[..., Awaitable[Any]] | None = None  # How a leg records a `run.step`.
         self.step_count = 0

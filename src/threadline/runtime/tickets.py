@@ -29,7 +29,6 @@ class Ticket:
         self.cut: list[str] = []  # For a timeout: the strands that were working outside steps when it ended.
         self.batch = 0
         self.rank: int | None = None  # In a retry: the position that an inherited outcome had in the earlier order.
-        self.is_anew = False  # In a retry: the call runs anew, so its outcome may lead the agent down a new path.
         self.is_durable = False  # A timer whose deadline was recorded at a wait.
         self.happened_at: tuple[float, int] | None = None  # The time, and a number to break ties. None is now.
         self.release: Callable[[], None] | None = None  # Set while it stands in line.
