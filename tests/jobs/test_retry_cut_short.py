@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 
 import pytest
 
@@ -277,3 +278,62 @@ async def test_leave_to_repeat_a_call_ends_with_the_retry_that_had_it(flag):
     async with runs.harness(agent) as harness:
         await harness.retry(await harness.retry(await harness.send("go"), **{flag: True}))
     assert (runs.generation, charges) == (2, [0])
+
+
+@pytest.mark.parametrize("is_cut", [False, True], ids=["whole", "cut"])
+@pytest.mark.parametrize("shape", ["one task", "first in a task", "later in a task"])
+async def test_a_tool_is_still_recognised_once_the_error_handler_before_it_is_left_out(shape, is_cut):
+    runs, shipped = Runs(), []
+
+    async def fetch():
+        if runs.generation == 0:
+            raise ConnectionError
+
+    @tool
+    async def ship():
+        shipped.append(runs.generation)
+
+    async def agent(run):
+        async def finish(is_handler=False):
+            if is_handler:
+                return await run.step(repr, "It is missing.")
+            for item in "xy" if shape == "later in a task" else ():
+                await run.step(str, item)
+            if is_cut and runs.generation == 1:
+                raise OSError
+            return await run.call(ship, {})
+
+        go, errors = (lambda call: call) if shape == "one task" else asyncio.create_task, []
+        try:
+            await run.step(fetch)
+        except ConnectionError as error:
+            errors.append(error)
+            await go(finish(is_handler=True))
+        await go(finish())
+        if errors:
+            raise ExceptionGroup("Some failed.", errors)
+
+    async with runs.harness(agent) as harness:
+        run = await harness.retry(await harness.send("go"))
+        run = await harness.retry(run) if is_cut else run
+    assert (run.status, shipped) == ("completed", [0])
+
+
+async def test_steps_that_new_code_adds_are_still_additions_after_a_retry_that_ended_between_them():
+    runs, charged = Runs(), []
+
+    async def charge(at):
+        charged.append(runs.generation)
+
+    async def agent(run):
+        for what in "ab" if runs.generation else ():
+            await run.step(str, what)
+            if runs.generation == 1:
+                raise OSError
+        await run.step(charge, time.time())
+        if runs.generation == 0:
+            raise OSError
+
+    async with runs.harness(agent) as harness:
+        run = await harness.retry(await harness.retry(await harness.send("go")))
+    assert (run.status, charged) == ("completed", [0])

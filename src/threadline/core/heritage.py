@@ -27,8 +27,10 @@ def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], 
     deliveries = {delivery.id: (rank, delivery) for rank, delivery in enumerate(past.deliveries)}
     causes, legacies = set(past.causes), []
     inherited = {legacy.step.idempotency_key: legacy for legacy in earlier.legacies}
+    last: dict[str, str] = {}  # The key of the last call so far, by strand.
     for step in past.steps:
         step.idempotency_key = idempotency_key_of(run.id, step)
+        follows, last[step.strand] = last.get(step.strand), step.idempotency_key
         rank, delivery = deliveries.get(step.id, (len(past.deliveries), None))
         has_reached = step.is_inner or bool(delivery and not delivery.cancelled)
         source = inherited.get(step.idempotency_key)
@@ -41,7 +43,7 @@ def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], 
         closing = past.closings.get(step.request_id or "")
         fate = _fate(step, closing, has_reached=has_reached, is_cause=step.id in causes)
         approved = closing.approved if closing else None
-        legacies.append(Legacy(step, fate, rank, earlier.generation, approved is True, approved is False))
+        legacies.append(Legacy(step, fate, rank, earlier.generation, approved is True, approved is False, follows))
     # Calls that an earlier retry inherited but never reached are passed on again. A framework's inner steps are not, if
     # that retry has any, because it took them over all at once.
     keys, has_inner = {legacy.step.idempotency_key for legacy in legacies}, any(step.is_inner for step in past.steps)

@@ -49,6 +49,7 @@ class Step(Struct, kw_only=True, omit_defaults=True, rename={"strand": "branch"}
     child_thread_id: str | None = None  # Only if it does not follow from the child's id.
     idempotency_key: str | None = None  # Only in a retry. Otherwise it follows from the run's id and the step's.
     anew_in: int = 0  # The generation of the retry that made this call anew, which later ones copy (see `heritage`).
+    added_in: int = 0  # The generation of the retry whose new code inserted this call among the old ones.
     lapses_at: float | None = None  # When its request was to close by itself.
     acting: bool = False
     given_up_after_seconds: float | None = None  # The agent cancelled it, by a timeout or a race of its own.
@@ -160,6 +161,7 @@ class Legacy(Struct, omit_defaults=True):
     generation: int = 0  # That of the last run that came to this call.
     is_approved: bool = False
     is_denied: bool = False
+    follows: str | None = None  # The key of the call before it in its strand, in the last run that came to it.
 
 
 class Heritage(Struct, kw_only=True, omit_defaults=True):

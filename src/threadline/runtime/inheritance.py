@@ -40,7 +40,8 @@ class Inheritance:
         assert step
         is_blank, legacy = step.idempotency_key is None, self.legacies.take(scope, step, call)
         if is_blank and legacy is None:
-            step.anew_in = 0 if self.legacies.is_an_addition(scope, step) else generation
+            is_added = self.legacies.is_an_addition(scope, step)
+            step.added_in, step.anew_in = (generation, 0) if is_added else (0, generation)
             self.name(step)
         elif is_blank and legacy and self._hand_down(legacy, step, is_repeatable=call.is_repeatable):
             self.restore_parts([*step.enclosed, step.part_id])
@@ -70,7 +71,7 @@ class Inheritance:
         A call that is to be repeated inherits only its idempotency key, its approval and its child run.
         """
         old = legacy.step
-        step.idempotency_key = old.idempotency_key
+        step.idempotency_key, step.added_in = old.idempotency_key, old.added_in
         if self.repeats(legacy, is_repeatable=is_repeatable):
             step.anew_in = self.heritage.generation
             step.request_id = old.request_id if legacy.is_approved else None

@@ -54,7 +54,7 @@ class Legacies:
         self._all = {each.step.idempotency_key: each for each in heritage.legacies if not each.step.is_inner}
         self._looks = {key: _look_of(legacy.step) for key, legacy in self._all.items()}
         self._keyed = {legacy.step.id: legacy for legacy in reversed(self._all.values()) if legacy.step.keyed}
-        self._before: dict[str | None, str | None] = {}  # The call that came before each in its strand.
+        self._after: dict[str | None, list[str | None]] = defaultdict(list)  # The calls that directly followed each.
         self._free: _Shelf = {}
         self._alike: dict[object, _Shelf] = defaultdict(dict)
         self._along: dict[tuple[str, str], _Shelf] = defaultdict(dict)
@@ -62,14 +62,15 @@ class Legacies:
         self._names = Counter(look.name for look in self._looks.values())
         # How many different sets of arguments each label has.
         self._kinds = Counter(label for label, _, _ in self._names)
+        self._since: dict[str, int] = {}  # The generation that added each label, or 0 if none did.
         self._marks = Counter(
             (each.step.label, *mark) for each in self._all.values() for mark in each.step.traits.items()
         )
-        last: dict[str, str | None] = {}
         taken = {step.idempotency_key for step in journal.past.steps}
         for key, legacy in self._all.items():
             step = legacy.step
-            self._before[key], last[step.strand] = last.get(step.strand), key
+            self._since[step.label] = min(self._since.get(step.label, step.added_in), step.added_in)
+            self._after[legacy.follows].append(key)
             if key not in taken:
                 self._free[key] = self._alike[self._looks[key].name][key] = legacy
                 self._along[step.label, step.strand][key] = legacy
@@ -97,8 +98,8 @@ class Legacies:
 
     def is_an_addition(self, scope: Scope, step: Step) -> bool:
         """Whether a call with no legacy was inserted among the old calls by a change to the code."""
-        strand = _strand_of(scope)
-        return not self._kinds[step.label] and any(each.step.strand == strand for each in self._free.values())
+        strand, since = _strand_of(scope), self._since.get(step.label, len(self._run_ids))
+        return since > 0 and any(each.step.strand == strand and each.generation < since for each in self._free.values())
 
     def _find(self, scope: Scope, step: Step, call: Call) -> Legacy | None:
         if step.keyed and (keyed := self._keyed.get(step.id)) and keyed.step.idempotency_key in self._free:
@@ -115,14 +116,15 @@ class Legacies:
 
     def _find_twin(self, scope: Scope, step: Step, look: _Look) -> Legacy | None:
         """Looks for the call's legacy among those with the same name and arguments."""
-        strand, last = _strand_of(scope), scope.last_legacy.idempotency_key if scope.last_legacy else None
-        twins, own = self._alike.get(look.name, {}), self._along.get((step.label, strand), {})
+        twins, own = self._alike.get(look.name, {}), self._along.get((step.label, _strand_of(scope)), {})
         fewer, more = sorted((twins, own), key=len)
         for key, twin in fewer.items():
-            if key in more and self._looks[key].rounds == look.rounds and self._could_be(twin.step, step, look):
-                comes_next = self._before[key] == last or self._before[key] not in self._free
-                if comes_next or look.rounds or not _is_astray(scope, twin):
-                    return twin
+            fits = key in more and self._looks[key].rounds == look.rounds and self._could_be(twin.step, step, look)
+            if fits and (look.rounds or not _is_astray(scope, twin) or self._is_in_this_round(scope, twin)):
+                return twin
+        for key, twin in self._successors(scope, twins):
+            if self._looks[key].rounds == look.rounds and self._could_be(twin.step, step, look):
+                return twin
         # It may have moved to another task or loop, or have been given a key.
         is_told_apart = self._names[look.name] == 1 and self._kinds[step.label] > 1
         for key, twin in itertools.chain(own.items(), twins.items()):
@@ -131,6 +133,27 @@ class Legacies:
             if is_told_apart or not _is_astray(self, twin) or self._telling_objects(twin.step) & step.traits.items():
                 return twin
         return None
+
+    def _is_in_this_round(self, scope: Scope, twin: Legacy) -> bool:
+        """Whether the calls that the task would skip to reach `twin` are a detour, such as an error's handler.
+
+        If one of them is like its last call or this one, they are more likely a later round of a loop.
+        """
+        labels = twin.step.label, scope.last_legacy and scope.last_legacy.label
+        skipped = self._free.get(twin.follows)
+        while skipped and skipped.step.label not in labels:
+            skipped = self._free.get(skipped.follows)
+        return skipped is None
+
+    def _successors(self, scope: Scope, twins: _Shelf) -> Iterator[tuple[str | None, Legacy]]:
+        """Yields the twins that come next for this task, under another name: a detour's tasks shift the later names."""
+        if scope.last_legacy:
+            yield from ((key, twins[key]) for key in self._after[scope.last_legacy.idempotency_key] if key in twins)
+        elif scope.parent and len(twins) == 1:
+            for key, twin in twins.items():
+                is_sibling = twin.step.strand.rpartition("/")[0] == _strand_of(scope.parent)
+                if is_sibling and twin.follows is None and _is_astray(scope.parent, twin):
+                    yield key, twin
 
     def _could_be(self, old: Step, step: Step, look: _Look) -> bool:
         """Compares the state of objects only where nothing else tells calls apart, as in `lambda: ship(order)`."""
