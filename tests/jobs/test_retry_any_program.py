@@ -7,8 +7,8 @@ import random
 
 import pytest
 
-from threadline import App, tool
-from threadline.testing import Harness
+from tests.runtime.harnesses import harness_for
+from threadline import tool
 
 
 def generate(rng, numbers, depth=2):
@@ -86,9 +86,7 @@ class Play:
                 await (asyncio.create_task(reporting) if node["fallback"] == "in a task" else reporting)
 
     async def outcome(self):
-        app = App()
-        app.agent(self.agent)
-        async with Harness(app) as harness:
+        async with harness_for(self.agent) as harness:
             run = await harness.retry(await harness.send("go"))
             run = await harness.retry(run) if self.was_cut else run
         return run.error and run.error["code"], run.result, self.effects

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
+from tests.runtime.harnesses import harness_for
 from tests.support.api import of_type, until
 from tests.support.servers import serve
 from threadline import App, ToolDenied, tool
-from threadline.testing import Harness
 
 FIRST_EFFECTS = ["lose", "card A", "card B", "left", "ship"]
 
@@ -160,14 +160,11 @@ class Runs:
         self.ids = []
 
     def harness(self, agent):
-        app = App()
-
-        @app.agent
         async def counted(run):
             self.ids += [] if run.id in self.ids else [run.id]
             return await agent(run)
 
-        return Harness(app)
+        return harness_for(counted)
 
     @property
     def generation(self):

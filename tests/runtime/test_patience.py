@@ -6,13 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.runtime.harnesses import harness_for
 from tests.runtime.test_legs import harness_of
-from threadline import App
 from threadline.agents._bridge import Finished, Paused, Question
 from threadline.core.errors import storage_unavailable
 from threadline.engine.reads import Reads
 from threadline.runtime import replay
-from threadline.testing import Harness
 
 
 class Clock:
@@ -47,9 +46,7 @@ def clock(monkeypatch):
 
 
 async def replayed(agent):
-    app = App()
-    app.agent(agent)
-    async with Harness(app) as harness:
+    async with harness_for(agent) as harness:
         return await harness.answer(await harness.send("go"), "yes")
 
 
