@@ -10,8 +10,6 @@ from tests.support.servers import run_cli
 
 _LOOK_SECONDS = 0.05
 _AT_ONCE = 8
-# If a connect is cancelled just as its socket opens, asyncpg leaves this in a future of its own, which asyncio logs.
-_ASYNCPGS_OWN = "future: <Future finished exception=ConnectionError('unexpected connection_lost() call')>"
 
 
 async def come_to_rest(api, cast, folder, history, patience_seconds):
@@ -155,7 +153,7 @@ def read_process_logs(folder, history):
     for path in sorted(folder.glob("process-*.log")):
         for record in re.split(r"(?m)^(?=\d{4}-\d\d-\d\d )", path.read_text()):
             raised = re.search(r" ERROR Agent '\w+' raised in run (\w+)", record)
-            is_expected = _ASYNCPGS_OWN in record or (raised and raised[1] in history.exposed)
+            is_expected = raised and raised[1] in history.exposed
             if re.search(" ERROR |Traceback", record) and not is_expected:
                 history.mishaps.append(Violation("process", f"{path.name} has an error:\n{record[:4000]}"))
                 break

@@ -1,6 +1,7 @@
 """Reaching the database, and telling an outage from a fault of ours."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -23,6 +24,18 @@ OUTAGES = (
     asyncpg.PostgresSystemError,
     asyncpg.TransactionRollbackError,
 )
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Leaves out the error that asyncpg sets on a future of its own, when it is cancelled just as a socket opens.
+
+    Nothing has failed. Shielding our connects would not prevent it: asyncpg also opens a socket to cancel a query.
+    """
+    is_unretrieved = str(record.msg).startswith("Future exception was never retrieved")
+    return not (is_unretrieved and record.exc_info and str(record.exc_info[1]) == "unexpected connection_lost() call")
+
+
+logging.getLogger("asyncio").addFilter(_is_worth_logging)
 
 
 @asynccontextmanager
