@@ -277,6 +277,46 @@ async def test_leave_to_repeat_a_call_ends_with_the_retry_that_had_it(flag):
     assert (runs.generation, charges) == (2, [0])
 
 
+async def test_a_retry_ends_after_new_code_has_moved_a_repeated_call_and_given_up_on_it():
+    runs, shipped = Runs(), []
+
+    async def fetch():
+        if runs.generation == 0:
+            raise ConnectionError
+
+    async def charge():
+        if runs.generation == 0:
+            raise LookupError
+        await asyncio.Event().wait()
+
+    async def ship():
+        shipped.append(runs.generation)
+
+    async def original(run):
+        try:
+            await run.step(fetch)
+        finally:
+            await run.step(str, "reserve")
+            with contextlib.suppress(LookupError):
+                await run.step(charge)
+            await run.step(ship)
+
+    async def reordered(run):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.01):
+                await run.step(charge)
+        await run.step(str, "reserve")
+        raise OSError
+
+    async def shortened(run):
+        await run.step(fetch)
+        await run.step(ship)
+
+    async with runs.harness(lambda run: [original, reordered, shortened][runs.generation](run)) as harness:
+        run = await harness.retry(await harness.retry(await harness.send("go"), repeat_failed=True))
+    assert (run.status, shipped) == ("completed", [0])
+
+
 @pytest.mark.parametrize("is_cut", [False, True], ids=["whole", "cut"])
 @pytest.mark.parametrize("shape", ["one task", "first in a task", "later in a task"])
 async def test_a_tool_is_still_recognised_once_the_error_handler_before_it_is_left_out(shape, is_cut):

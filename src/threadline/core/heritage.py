@@ -8,6 +8,7 @@ A retry can be retried in turn. The original run is *generation* 0, its retry is
 """
 
 from collections import Counter
+from collections.abc import Iterator
 
 from threadline.core.commands import Retry
 from threadline.core.decision import TIMED_OUT
@@ -24,26 +25,7 @@ RECEIPT_ID = "inherited"
 def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], command: Retry) -> Heritage:
     """Builds what a retry of `run` inherits. `parts` is the run's answer, and `steered` the steering that it read."""
     earlier = past.heritage or Heritage(run_ids=[])
-    deliveries = {delivery.id: (rank, delivery) for rank, delivery in enumerate(past.deliveries)}
-    causes, legacies = set(past.causes), []
-    inherited = {legacy.step.idempotency_key: legacy for legacy in earlier.legacies}
-    last: dict[str, str] = {}  # The key of the last call so far, by strand.
-    for step in past.steps:
-        step.idempotency_key = idempotency_key_of(run.id, step)
-        follows, last[step.strand] = last.get(step.strand), step.idempotency_key
-        rank, delivery = deliveries.get(step.id, (len(past.deliveries), None))
-        has_reached = step.is_inner or bool(delivery and not delivery.cancelled)
-        source = inherited.get(step.idempotency_key)
-        if source and _was_not_repeated(source, step, earlier.generation):
-            continue  # Only this retry had leave to repeat it, so it is passed on as it was.
-        # An inherited outcome stands even if this run ended before acting on it, because an earlier run did act on it.
-        if source and _is_copy_of(source, step, earlier.generation):
-            rank, has_reached = rank if has_reached else len(past.deliveries) + source.rank, True
-            causes.discard(step.id)
-        closing = past.closings.get(step.request_id or "")
-        fate = _fate(step, closing, has_reached=has_reached, is_cause=step.id in causes)
-        approved = closing.approved if closing else None
-        legacies.append(Legacy(step, fate, rank, earlier.generation, approved is True, approved is False, follows))
+    legacies = list(_legacies_of(run.id, past, earlier))
     # Calls that an earlier retry inherited but never reached are passed on again. A framework's inner steps are not, if
     # that retry has any, because it took them over all at once.
     keys, has_inner = {legacy.step.idempotency_key for legacy in legacies}, any(step.is_inner for step in past.steps)
@@ -71,6 +53,38 @@ def bequeath(run: RunRecord, past: Past, parts: list[Part], steered: list[str], 
         repeat_unknown=command.repeat_unknown,
         repeat_failed=command.repeat_failed,
     )
+
+
+def _legacies_of(run_id: str, past: Past, earlier: Heritage) -> Iterator[Legacy]:
+    """Yields a legacy for each call that the run came to. `earlier` is what that run had inherited itself."""
+    deliveries = {delivery.id: (rank, delivery) for rank, delivery in enumerate(past.deliveries)}
+    inherited = {legacy.step.idempotency_key: legacy for legacy in earlier.legacies}
+    causes = set(past.causes)
+    last: dict[str, str] = {}  # The key of the last call so far, by strand.
+    for step in past.steps:
+        step.idempotency_key = idempotency_key_of(run_id, step)
+        follows, last[step.strand] = last.get(step.strand), step.idempotency_key
+        source = inherited.get(step.idempotency_key)
+        if source and _was_not_repeated(source, step, earlier.generation):
+            source.follows = follows  # Its neighbours take this run's order, and two orders could form a cycle.
+            continue  # Only this retry had leave to repeat it, so its old outcome is passed on.
+        rank, delivery = deliveries.get(step.id, (len(past.deliveries), None))
+        has_reached, is_cause = step.is_inner or bool(delivery and not delivery.cancelled), step.id in causes
+        # An inherited outcome stands even if this run ended before acting on it, because an earlier run did act on it.
+        if source and _is_copy_of(source, step, earlier.generation):
+            rank = rank if has_reached else len(past.deliveries) + source.rank
+            has_reached, is_cause = True, False
+        closing = past.closings.get(step.request_id or "")
+        approved = closing.approved if closing else None
+        yield Legacy(
+            step=step,
+            fate=_fate(step, closing, has_reached=has_reached, is_cause=is_cause),
+            rank=rank,
+            generation=earlier.generation,
+            is_approved=approved is True,
+            is_denied=approved is False,
+            follows=follows,
+        )
 
 
 def _was_not_repeated(legacy: Legacy, step: Step, generation: int) -> bool:

@@ -50,7 +50,7 @@ class Legacies:
         self.astray_in = 0  # The last retry to make any call anew. Tasks may then share out their work differently.
         self.outcomes_left = 0
         self._journal = journal
-        self._run_ids = heritage.run_ids
+        self._heritage = heritage
         self._all = {each.step.idempotency_key: each for each in heritage.legacies if not each.step.is_inner}
         self._looks = {key: _look_of(legacy.step) for key, legacy in self._all.items()}
         self._keyed = {legacy.step.id: legacy for legacy in reversed(self._all.values()) if legacy.step.keyed}
@@ -98,7 +98,7 @@ class Legacies:
 
     def is_an_addition(self, scope: Scope, step: Step) -> bool:
         """Whether a call with no legacy was inserted among the old calls by a change to the code."""
-        strand, since = _strand_of(scope), self._since.get(step.label, len(self._run_ids))
+        strand, since = _strand_of(scope), self._since.get(step.label, self._heritage.generation)
         return since > 0 and any(each.step.strand == strand and each.generation < since for each in self._free.values())
 
     def _find(self, scope: Scope, step: Step, call: Call) -> Legacy | None:
@@ -116,14 +116,19 @@ class Legacies:
 
     def _find_twin(self, scope: Scope, step: Step, look: _Look) -> Legacy | None:
         """Looks for the call's legacy among those with the same name and arguments."""
+
+        def fits(key: str | None) -> bool:
+            return self._looks[key].rounds == look.rounds and self._could_be(twins[key].step, step, look)
+
         twins, own = self._alike.get(look.name, {}), self._along.get((step.label, _strand_of(scope)), {})
         fewer, more = sorted((twins, own), key=len)
         for key, twin in fewer.items():
-            fits = key in more and self._looks[key].rounds == look.rounds and self._could_be(twin.step, step, look)
-            if fits and (look.rounds or not _is_astray(scope, twin) or self._is_in_this_round(scope, twin)):
+            if key not in more or not fits(key):
+                continue
+            if look.rounds or not _is_astray(scope, twin) or self._is_in_this_round(scope, twin):
                 return twin
         for key, twin in self._successors(scope, twins):
-            if self._looks[key].rounds == look.rounds and self._could_be(twin.step, step, look):
+            if fits(key):
                 return twin
         # It may have moved to another task or loop, or have been given a key.
         is_told_apart = self._names[look.name] == 1 and self._kinds[step.label] > 1
@@ -203,7 +208,7 @@ class Legacies:
         yield _Look.of(call.label, call.digest, call.traits, drifting)
         own_id, arguments = self._journal.run_id, msgspec.json.encode(call.arguments).decode()
         texts = {name: value for name, value in call.values.items() if type(value) is str and own_id in value}
-        for run_id in self._run_ids if texts or own_id in arguments else ():
+        for run_id in self._heritage.run_ids if texts or own_id in arguments else ():
             digest = digest_of(msgspec.json.decode(arguments.replace(own_id, run_id))) or call.digest
             renamed = {name: traits.digest(text.replace(own_id, run_id)) for name, text in texts.items()}
             yield _Look.of(call.label, digest, call.traits | renamed, drifting)
