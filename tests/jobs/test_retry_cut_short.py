@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.runtime.harnesses import harness_for
+from tests.runtime.harnesses import Runs
 from tests.support.api import of_type, until
 from tests.support.servers import serve
 from threadline import App, ToolDenied, tool
@@ -151,24 +151,6 @@ async def test_nothing_is_decided_anew_or_done_again(sqlite_db, how):
         if not await play(f"{sqlite_db}-{place}", how, place):
             break
     assert place == 13
-
-
-class Runs:
-    """Tells an agent which generation it is: 0 for the original run, and 1 for its retry."""
-
-    def __init__(self):
-        self.ids = []
-
-    def harness(self, agent):
-        async def counted(run):
-            self.ids += [] if run.id in self.ids else [run.id]
-            return await agent(run)
-
-        return harness_for(counted)
-
-    @property
-    def generation(self):
-        return len(self.ids) - 1
 
 
 @pytest.mark.parametrize("is_in_tasks", [False, True], ids=["in one task", "in tasks"])

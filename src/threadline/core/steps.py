@@ -50,6 +50,7 @@ class Step(Struct, kw_only=True, omit_defaults=True, rename={"strand": "branch"}
     idempotency_key: str | None = None  # Only in a retry. Otherwise it follows from the run's id and the step's.
     anew_in: int = 0  # The generation of the retry that made this call anew, which later ones copy (see `heritage`).
     added_in: int = 0  # The generation of the retry whose new code inserted this call among the old ones.
+    in_handler: bool = False  # It was called while the agent was handling another call's failure.
     lapses_at: float | None = None  # When its request was to close by itself.
     acting: bool = False
     given_up_after_seconds: float | None = None  # The agent cancelled it, by a timeout or a race of its own.

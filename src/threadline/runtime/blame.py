@@ -3,6 +3,7 @@
 Suppose that a card was declined, and the agent charged another instead. Trying the first again could charge twice.
 """
 
+import sys
 from collections import deque
 from collections.abc import Container, Iterator
 from typing import NamedTuple
@@ -35,13 +36,17 @@ class Blame:
         """Counts the failures from before this call began as handled, except those of tasks that ran in parallel."""
         self.open = [each for each in self.open if each.number > count_at_start or _is_beside(scope, each)]
 
+    def is_handling_a_failure(self) -> bool:
+        """Whether the caller is in an `except` or `finally` block that a failed call has led to."""
+        exception = sys.exception()
+        return exception is not None and bool(self._steps_behind(exception))
+
     def accuse(self, exception: BaseException) -> None:
         """Notes as causes the failed calls that led to `exception`.
 
         A bug in an `except` block does not count as one.
         """
-        step_ids = {id(each): step_id for each, step_id in self._exceptions}
-        self._causes += [step_ids[id(each)] for each in _suspects(exception, step_ids) if id(each) in step_ids]
+        self._causes += self._steps_behind(exception)
 
     def causes(self) -> list[str]:
         return list(dict.fromkeys([*self._causes, *(failure.step_id for failure in self.open)]))
@@ -49,6 +54,10 @@ class Blame:
     def release(self) -> None:
         self.open = []
         self._exceptions.clear()
+
+    def _steps_behind(self, exception: BaseException) -> list[str]:
+        step_ids = {id(each): step_id for each, step_id in self._exceptions}
+        return [step_ids[id(each)] for each in _suspects(exception, step_ids) if id(each) in step_ids]
 
 
 class InnerBlame:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from threadline.core.steps import Step
+from threadline.runtime.blame import Blame
 from threadline.runtime.gate import Gate
 from threadline.runtime.inheritance import Inheritance
 from threadline.runtime.journal import Journal
@@ -27,7 +28,9 @@ _LONG_AGO = (1.0, 0)
 
 
 class Calls:
-    def __init__(self, journal: Journal, strands: Strands, records: Records, output: Output, gate: Gate) -> None:
+    def __init__(
+        self, journal: Journal, strands: Strands, records: Records, output: Output, gate: Gate, blame: Blame
+    ) -> None:
         self.made_at = time.monotonic()  # When the last call was made.
         # `threadline replay` sets this. It is awaited in place of any work that the journal has no outcome for.
         self.instead_of_work: Callable[[Ticket], Awaitable[None]] | None = None
@@ -38,6 +41,7 @@ class Calls:
         self._records = records
         self._output = output
         self._gate = gate
+        self._blame = blame
 
     async def visit(self, call: Call) -> Ticket:
         """Finds the call's record, or makes a blank one, and returns the ticket with which it passes the gate."""
@@ -47,6 +51,7 @@ class Calls:
         if not (call.key is None or isinstance(call.key, str | int)):
             raise TypeError(f"A key must be a string, not {type(call.key).__name__}.")
         step = await self._records.find(scope, call)
+        step.in_handler = self._blame.is_handling_a_failure()
         self.made_at, scope.steering_count = time.monotonic(), 0
         self._output.reach(scope, step)
         ticket = Ticket((step.id, 0), scope, self._strands.running(), step)

@@ -69,7 +69,8 @@ class Execution:
         self.timers = Timers(journal, strands, gate, assignment.custody.woken_for)
         self.records = records = Records(journal, strands)
         self.output = output = Output(journal, strands, records, assignment)
-        self.calls = calls = Calls(journal, strands, records, output, gate)
+        self.blame = blame = Blame()
+        self.calls = calls = Calls(journal, strands, records, output, gate, blame)
         self.state = State(journal, assignment, strands, calls, gate, engine.reads)
         self.steering = Steering(strands, records, calls, gate, engine.reads, assignment.run.record.thread_id)
         self.waits = Waits(journal, assignment, engine.reads, calls, output, self.timers)
@@ -86,7 +87,6 @@ class Execution:
             died_on_trial=assignment.custody.strikes > 0,
         )
         self.replayed = asyncio.Event()
-        self.blame = blame = Blame()
         strands.count_failures = lambda: blame.count
         strands.set_timer, strands.on_end = self.timers.set, self._end_strand
         gate.on_replayed, gate.has_records_ahead = self._end_replay, lambda: records.unvisited_count > 0

@@ -125,7 +125,7 @@ class Legacies:
         for key, twin in fewer.items():
             if key not in more or not fits(key):
                 continue
-            if look.rounds or not _is_astray(scope, twin) or self._is_in_this_round(scope, twin):
+            if look.rounds or not _is_astray(scope, twin) or self._is_past_a_detour(scope, twin):
                 return twin
         for key, twin in self._successors(scope, twins):
             if fits(key):
@@ -139,14 +139,21 @@ class Legacies:
                 return twin
         return None
 
-    def _is_in_this_round(self, scope: Scope, twin: Legacy) -> bool:
-        """Whether the calls that the task would skip to reach `twin` are a detour, such as an error's handler.
+    def _is_past_a_detour(self, scope: Scope, twin: Legacy) -> bool:
+        """Whether the calls that the task would skip to reach `twin` only dealt with a failure.
 
-        If one of them is like its last call or this one, they are more likely a later round of a loop.
+        Otherwise they are still to come, and `twin` is a later call that looks like this one.
         """
-        labels = twin.step.label, scope.last_legacy and scope.last_legacy.label
+        last_label = scope.last_legacy and scope.last_legacy.label
+
+        def is_detour(skipped: Step) -> bool:
+            if skipped.in_handler or (skipped.label == last_label and skipped.exception):  # Or it was a further try.
+                return True
+            # A tool would act twice, so it has the benefit of the doubt unless the calls look like a later round.
+            return twin.step.label.startswith(_MAY_ACT) and skipped.label not in (twin.step.label, last_label)
+
         skipped = self._free.get(twin.follows)
-        while skipped and skipped.step.label not in labels:
+        while skipped and is_detour(skipped.step):
             skipped = self._free.get(skipped.follows)
         return skipped is None
 
@@ -156,8 +163,7 @@ class Legacies:
             yield from ((key, twins[key]) for key in self._after[scope.last_legacy.idempotency_key] if key in twins)
         elif scope.parent and len(twins) == 1:
             for key, twin in twins.items():
-                is_sibling = twin.step.strand.rpartition("/")[0] == _strand_of(scope.parent)
-                if is_sibling and twin.follows is None and _is_astray(scope.parent, twin):
+                if twin.follows is None and _is_astray(scope.parent, twin) and _was_renumbered(scope, twin.step.strand):
                     yield key, twin
 
     def _could_be(self, old: Step, step: Step, look: _Look) -> bool:
@@ -216,6 +222,14 @@ class Legacies:
 
 def _is_astray(tasks: Scope | Legacies, legacy: Legacy) -> bool:
     return tasks.astray_in > legacy.generation
+
+
+def _was_renumbered(scope: Scope, strand: str) -> bool:
+    """Whether this task could be the earlier run's `strand`, now that fewer tasks of its name have come before it."""
+    assert scope.parent
+    name, _, number = scope.path.removeprefix(scope.parent.path).rpartition("#")
+    old_name, _, old_number = strand.rpartition("#")
+    return old_name == _strand_of(scope.parent) + name and int(old_number) > int(number)
 
 
 def _look_of(step: Step) -> _Look:

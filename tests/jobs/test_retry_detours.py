@@ -1,0 +1,130 @@
+"""A retry leaves out what the old run did about a failure, but does not mistake later work for that."""
+
+import asyncio
+import contextlib
+import itertools
+
+import pytest
+
+from tests.runtime.harnesses import Runs
+from threadline import tool
+
+
+class Trip:
+    """Its agents collect errors and carry on. Only the first run's fetch from "main" fails."""
+
+    def __init__(self):
+        self.runs, self.booked, self.errors = Runs(), [], []
+        self.references = itertools.count()
+        self.booking = tool(self.note_booking, name="book")
+
+    async def fetch(self, source="main"):
+        if self.runs.generation == 0 and source == "main":
+            raise ConnectionError
+
+    async def new_reference(self):
+        return next(self.references)
+
+    async def note_booking(self, what, reference):
+        self.booked.append((what, reference))
+
+    async def book(self, run, what):
+        await run.call(self.booking, {"what": what, "reference": await run.step(self.new_reference)})
+
+    @contextlib.contextmanager
+    def carrying_on(self):
+        try:
+            yield
+        except ConnectionError as error:
+            self.errors.append(error)
+
+    async def retry(self, body):
+        async def agent(run):
+            self.errors = []
+            await body(run)
+            if self.errors:
+                raise ExceptionGroup("Some failed.", self.errors)
+
+        async with self.runs.harness(agent) as harness:
+            run = await harness.retry(await harness.send("go"))
+        assert run.status == "completed", run.error
+        return self.booked
+
+
+@pytest.fixture
+def trip():
+    return Trip()
+
+
+async def test_a_task_that_the_old_run_never_started_does_not_take_the_calls_of_another(trip):
+    async def body(run):
+        async def flight():
+            await trip.book(run, "flight")
+
+        async def hotel():
+            await trip.book(run, "hotel")
+
+        jobs = []
+        with trip.carrying_on():
+            await run.step(trip.fetch)
+            jobs.append(flight())
+        await asyncio.gather(*jobs, hotel())
+
+    assert await trip.retry(body) == [("hotel", 0), ("flight", 1)]
+
+
+async def book_after_checks(trip, run):
+    with trip.carrying_on():
+        await run.step(trip.fetch)
+        await trip.book(run, "flight")
+    await run.step(str, "There are rooms.")
+    await trip.book(run, "hotel")
+
+
+async def test_work_that_the_failure_had_prevented_does_not_take_a_later_call(trip):
+    assert await trip.retry(lambda run: book_after_checks(trip, run)) == [("hotel", 0), ("flight", 1)]
+
+
+def test_an_event_loop_that_was_started_in_an_except_block_makes_no_call_a_handler(trip):
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        booked = asyncio.run(trip.retry(lambda run: book_after_checks(trip, run)))
+    assert booked == [("hotel", 0), ("flight", 1)]
+
+
+async def test_a_fallback_to_the_same_function_is_left_out(trip):
+    async def body(run):
+        try:
+            await run.step(trip.fetch, "main")
+        except ConnectionError as error:
+            trip.errors.append(error)
+            await run.step(trip.fetch, "mirror")
+        await trip.book(run, "hotel")
+
+    assert await trip.retry(body) == [("hotel", 0)]
+
+
+async def test_the_further_tries_of_a_loop_are_left_out(trip):
+    async def body(run):
+        for _ in range(3):
+            try:
+                await run.step(trip.fetch)
+                break
+            except ConnectionError as error:
+                trip.errors.append(error)
+                await run.step(asyncio.sleep, 0)
+        await trip.book(run, "hotel")
+
+    assert await trip.retry(body) == [("hotel", 0)]
+
+
+async def test_a_tool_is_recognised_after_a_report_that_was_made_outside_the_except_block(trip):
+    async def body(run):
+        with trip.carrying_on():
+            await run.step(trip.fetch)
+        if trip.errors:
+            await run.step(str, "It is missing.")
+        await run.call(trip.booking, {"what": "hotel", "reference": 7})
+
+    assert await trip.retry(body) == [("hotel", 7)]
