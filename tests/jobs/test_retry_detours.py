@@ -38,7 +38,7 @@ class Trip:
         except ConnectionError as error:
             self.errors.append(error)
 
-    async def retry(self, body):
+    async def retry(self, body, *, error=None):
         async def agent(run):
             self.errors = []
             await body(run)
@@ -47,7 +47,7 @@ class Trip:
 
         async with self.runs.harness(agent) as harness:
             run = await harness.retry(await harness.send("go"))
-        assert run.status == "completed", run.error
+        assert error in run.error["message"] if error else run.status == "completed", run.error
         return self.booked
 
 
@@ -73,23 +73,54 @@ async def test_a_task_that_the_old_run_never_started_does_not_take_the_calls_of_
     assert await trip.retry(body) == [("hotel", 0), ("flight", 1)]
 
 
-async def book_after_checks(trip, run):
-    with trip.carrying_on():
-        await run.step(trip.fetch)
-        await trip.book(run, "flight")
-    await run.step(str, "There are rooms.")
-    await trip.book(run, "hotel")
+@pytest.mark.parametrize("has_own_name", [False, True], ids=["of one name", "of two"])
+async def test_a_finished_tool_is_recognised_when_the_retry_starts_a_task_before_it(trip, has_own_name):
+    async def body(run):
+        async def book(what):
+            await run.call(trip.booking, {"what": what, "reference": 7})
+
+        async def flight():
+            await book("flight")
+
+        jobs = []
+        with trip.carrying_on():
+            await run.step(trip.fetch)
+            jobs.append(flight() if has_own_name else book("flight"))
+        await asyncio.gather(*jobs, book("hotel"))
+
+    assert await trip.retry(body) == [("hotel", 7), ("flight", 7)]
 
 
-async def test_work_that_the_failure_had_prevented_does_not_take_a_later_call(trip):
-    assert await trip.retry(lambda run: book_after_checks(trip, run)) == [("hotel", 0), ("flight", 1)]
+async def test_a_retry_that_finds_it_took_a_later_call_fails_before_it_repeats_anything(trip):
+    async def body(run):
+        with trip.carrying_on():
+            await run.step(trip.fetch)
+            await trip.book(run, "flight")
+        await run.step(str, "There are rooms.")
+        await trip.book(run, "hotel")
+
+    booked = await trip.retry(body, error="to an earlier call that looks the same")
+    assert [what for what, _ in booked] == ["hotel", "flight"]
+
+
+async def book_in_turn(trip, run):
+    wishes = [("flight", "main"), ("hotel", "mirror")]
+    while wishes:
+        what, source = wishes.pop(0)
+        with trip.carrying_on():
+            await run.step(trip.fetch, source)
+            await trip.book(run, what)
+
+
+async def test_a_round_that_the_failure_had_cut_short_does_not_take_a_call_of_the_next(trip):
+    assert await trip.retry(lambda run: book_in_turn(trip, run)) == [("hotel", 0), ("flight", 1)]
 
 
 def test_an_event_loop_that_was_started_in_an_except_block_makes_no_call_a_handler(trip):
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        booked = asyncio.run(trip.retry(lambda run: book_after_checks(trip, run)))
+        booked = asyncio.run(trip.retry(lambda run: book_in_turn(trip, run)))
     assert booked == [("hotel", 0), ("flight", 1)]
 
 
@@ -119,12 +150,12 @@ async def test_the_further_tries_of_a_loop_are_left_out(trip):
     assert await trip.retry(body) == [("hotel", 0)]
 
 
-async def test_a_tool_is_recognised_after_a_report_that_was_made_outside_the_except_block(trip):
+async def test_a_report_that_was_made_outside_the_except_block_is_left_out(trip):
     async def body(run):
         with trip.carrying_on():
             await run.step(trip.fetch)
         if trip.errors:
             await run.step(str, "It is missing.")
-        await run.call(trip.booking, {"what": "hotel", "reference": 7})
+        await trip.book(run, "hotel")
 
-    assert await trip.retry(body) == [("hotel", 7)]
+    assert await trip.retry(body) == [("hotel", 0)]

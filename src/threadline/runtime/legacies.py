@@ -59,6 +59,7 @@ class Legacies:
         self._alike: dict[object, _Shelf] = defaultdict(dict)
         self._along: dict[tuple[str, str], _Shelf] = defaultdict(dict)
         self._lent: set[_Look] = set()
+        self._takers: dict[str | None, str] = {}  # The strand that has taken each.
         self._names = Counter(look.name for look in self._looks.values())
         # How many different sets of arguments each label has.
         self._kinds = Counter(label for label, _, _ in self._names)
@@ -90,7 +91,7 @@ class Legacies:
             self.outcomes_left -= legacy.fate == "keep"
         if legacy is None:
             return None
-        scope.last_legacy = legacy.step
+        scope.last_legacy, self._takers[legacy.step.idempotency_key] = legacy.step, scope.path
         is_keyed_step = step.keyed and not (step.digest or step.request_id)
         if is_keyed_step and _is_astray(scope, legacy) and not self._fits(legacy, call):
             return replace(legacy, fate="redo")  # Its old result came from inputs that have since changed.
@@ -110,6 +111,7 @@ class Legacies:
         for look in self._looks_of(call):
             if twin := self._find_twin(scope, step, look):
                 return twin
+            self._check_was_not_taken_early(scope, step, look)
             if look in self._lent:
                 self._journal.diverge(f"The retry cannot tell its calls of the {step.label} apart. Give each a key.")
         return None if step.keyed else self._find_by_place(scope, step)
@@ -140,17 +142,17 @@ class Legacies:
         return None
 
     def _is_past_a_detour(self, scope: Scope, twin: Legacy) -> bool:
-        """Whether the calls that the task would skip to reach `twin` only dealt with a failure.
+        """Whether the calls that the task would skip to reach `twin` seem only to have dealt with a failure.
 
-        Otherwise they are still to come, and `twin` is a later call that looks like this one.
+        One that is like its last call or this one is more likely a later round of a loop, unless it was made in a
+        handler, or was a further try that failed too.
         """
-        last_label = scope.last_legacy and scope.last_legacy.label
+        last = scope.last_legacy
 
         def is_detour(skipped: Step) -> bool:
-            if skipped.in_handler or (skipped.label == last_label and skipped.exception):  # Or it was a further try.
+            if skipped.in_handler or skipped.label not in (twin.step.label, last and last.label):
                 return True
-            # A tool would act twice, so it has the benefit of the doubt unless the calls look like a later round.
-            return twin.step.label.startswith(_MAY_ACT) and skipped.label not in (twin.step.label, last_label)
+            return bool(last and skipped.exception and _look_of(skipped).name == _look_of(last).name)
 
         skipped = self._free.get(twin.follows)
         while skipped and is_detour(skipped.step):
@@ -163,8 +165,17 @@ class Legacies:
             yield from ((key, twins[key]) for key in self._after[scope.last_legacy.idempotency_key] if key in twins)
         elif scope.parent and len(twins) == 1:
             for key, twin in twins.items():
-                if twin.follows is None and _is_astray(scope.parent, twin) and _was_renumbered(scope, twin.step.strand):
+                if twin.follows is None and _is_astray(scope.parent, twin) and _could_follow(scope, twin.step.strand):
                     yield key, twin
+
+    def _check_was_not_taken_early(self, scope: Scope, step: Step, look: _Look) -> None:
+        """Fails the run if what seemed a detour was not one, so that this task has used the call's legacy already."""
+        for key in self._after[scope.last_legacy.idempotency_key] if scope.last_legacy else ():
+            if self._takers.get(key) == scope.path and self._looks[key] == look:
+                self._journal.diverge(
+                    f"The retry gave the result of this call of the {step.label} to an earlier call that looks the "
+                    "same. Check what the agent did with it before you go on, and give each of those calls a key."
+                )
 
     def _could_be(self, old: Step, step: Step, look: _Look) -> bool:
         """Compares the state of objects only where nothing else tells calls apart, as in `lambda: ship(order)`."""
@@ -224,12 +235,13 @@ def _is_astray(tasks: Scope | Legacies, legacy: Legacy) -> bool:
     return tasks.astray_in > legacy.generation
 
 
-def _was_renumbered(scope: Scope, strand: str) -> bool:
-    """Whether this task could be the earlier run's `strand`, now that fewer tasks of its name have come before it."""
+def _could_follow(scope: Scope, strand: str) -> bool:
+    """Whether a new task could be the earlier run's `strand`: a sibling, which no task of another name is there for."""
     assert scope.parent
-    name, _, number = scope.path.removeprefix(scope.parent.path).rpartition("#")
-    old_name, _, old_number = strand.rpartition("#")
-    return old_name == _strand_of(scope.parent) + name and int(old_number) > int(number)
+    parent, _, old = strand.rpartition("/")
+    is_namesake = old.partition("#")[0] == scope.path.rpartition("/")[2].partition("#")[0]
+    is_spoken_for = not is_namesake and f"{scope.parent.path}/{old}" in scope.strands.paths
+    return parent == _strand_of(scope.parent) and not is_spoken_for
 
 
 def _look_of(step: Step) -> _Look:
