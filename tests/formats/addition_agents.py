@@ -124,7 +124,7 @@ async def eventful(run):
     try:
         await run.step(reserve)
     except KeyError:
-        seen.append("handled")
+        seen.append(await run.step(str, "handled"))
     seen += [message.text for message in await run.steering()]
     await run.step(note, "went on")
     try:
