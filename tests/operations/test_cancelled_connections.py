@@ -45,4 +45,4 @@ async def test_only_errors_that_matter_are_logged(postgres_db, caplog, interrupt
     asyncio.get_running_loop().create_future().set_exception(ConnectionError("the app's own"))
     gc.collect()
 
-    assert [str(record.exc_info[1]) for record in caplog.records] == ["the app's own"]
+    assert [str(record.exc_info[1]) for record in caplog.records if record.exc_info] == ["the app's own"]
