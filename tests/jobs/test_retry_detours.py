@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 
 import pytest
 
@@ -15,15 +16,13 @@ class Trip:
 
     def __init__(self):
         self.runs, self.booked, self.errors = Runs(), [], []
-        self.references = itertools.count()
+        self.references = references = itertools.count()
+        self.new_reference = lambda: next(references)  # A method's calls would be told apart by the trip's state.
         self.booking = tool(self.note_booking, name="book")
 
     async def fetch(self, source="main"):
         if self.runs.generation == 0 and source == "main":
             raise ConnectionError
-
-    async def new_reference(self):
-        return next(self.references)
 
     async def note_booking(self, what, reference):
         self.booked.append((what, reference))
@@ -157,5 +156,45 @@ async def test_a_report_that_was_made_outside_the_except_block_is_left_out(trip)
         if trip.errors:
             await run.step(str, "It is missing.")
         await trip.book(run, "hotel")
+
+    assert await trip.retry(body) == [("hotel", 0)]
+
+
+async def test_a_sleep_that_the_failure_had_prevented_does_not_fail_the_retry(trip):
+    async def body(run):
+        with trip.carrying_on():
+            await run.step(trip.fetch)
+            await run.sleep(1)
+        await trip.book(run, "hotel")
+        await run.sleep(1)
+        await trip.book(run, "car")
+
+    assert await trip.retry(body) == [("hotel", 0), ("car", 1)]
+
+
+async def test_a_loop_that_polls_does_not_go_back_to_the_pause_of_a_handler(trip):
+    async def is_ready():
+        return next(trip.references) >= 2
+
+    async def body(run):
+        try:
+            await run.step(trip.fetch)
+        except ConnectionError as error:
+            trip.errors.append(error)
+            await run.step(asyncio.sleep, 0)
+        while not await run.step(is_ready):
+            await run.step(asyncio.sleep, 0)
+        await trip.book(run, "hotel")
+
+    assert await trip.retry(body) == [("hotel", 3)]
+
+
+async def test_new_code_may_add_a_call_like_a_later_one_before_the_failure(trip):
+    async def body(run):
+        if trip.runs.generation:
+            await run.step(time.time)
+        await trip.book(run, "hotel")
+        await run.step(time.time)
+        await run.step(trip.fetch)
 
     assert await trip.retry(body) == [("hotel", 0)]

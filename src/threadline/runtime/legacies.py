@@ -59,7 +59,7 @@ class Legacies:
         self._alike: dict[object, _Shelf] = defaultdict(dict)
         self._along: dict[tuple[str, str], _Shelf] = defaultdict(dict)
         self._lent: set[_Look] = set()
-        self._takers: dict[str | None, str] = {}  # The strand that has taken each.
+        self._takers: dict[str | None, str] = {}  # The strand that has taken each result while it was astray.
         self._names = Counter(look.name for look in self._looks.values())
         # How many different sets of arguments each label has.
         self._kinds = Counter(label for label, _, _ in self._names)
@@ -91,7 +91,9 @@ class Legacies:
             self.outcomes_left -= legacy.fate == "keep"
         if legacy is None:
             return None
-        scope.last_legacy, self._takers[legacy.step.idempotency_key] = legacy.step, scope.path
+        scope.last_legacy = legacy.step
+        if _is_astray(scope, legacy) and _has_a_result(legacy.step):
+            self._takers[legacy.step.idempotency_key] = scope.path
         is_keyed_step = step.keyed and not (step.digest or step.request_id)
         if is_keyed_step and _is_astray(scope, legacy) and not self._fits(legacy, call):
             return replace(legacy, fate="redo")  # Its old result came from inputs that have since changed.
@@ -123,14 +125,19 @@ class Legacies:
             return self._looks[key].rounds == look.rounds and self._could_be(twins[key].step, step, look)
 
         twins, own = self._alike.get(look.name, {}), self._along.get((step.label, _strand_of(scope)), {})
+        successor = next((twins[key] for key in self._successors(scope) if key in twins and fits(key)), None)
         fewer, more = sorted((twins, own), key=len)
         for key, twin in fewer.items():
-            if key not in more or not fits(key):
+            is_left_behind = twin.step.in_handler and successor and twin is not successor
+            if key not in more or is_left_behind or not fits(key):
                 continue
             if look.rounds or not _is_astray(scope, twin) or self._is_past_a_detour(scope, twin):
                 return twin
-        for key, twin in self._successors(scope, twins):
-            if fits(key):
+        # Its task may have another name, because a detour's tasks shift the later names.
+        if successor:
+            return successor
+        for key, twin in twins.items() if len(twins) == 1 else ():
+            if _could_begin_with(scope, twin) and fits(key):
                 return twin
         # It may have moved to another task or loop, or have been given a key.
         is_told_apart = self._names[look.name] == 1 and self._kinds[step.label] > 1
@@ -159,18 +166,12 @@ class Legacies:
             skipped = self._free.get(skipped.follows)
         return skipped is None
 
-    def _successors(self, scope: Scope, twins: _Shelf) -> Iterator[tuple[str | None, Legacy]]:
-        """Yields the twins that come next for this task, under another name: a detour's tasks shift the later names."""
-        if scope.last_legacy:
-            yield from ((key, twins[key]) for key in self._after[scope.last_legacy.idempotency_key] if key in twins)
-        elif scope.parent and len(twins) == 1:
-            for key, twin in twins.items():
-                if twin.follows is None and _is_astray(scope.parent, twin) and _could_follow(scope, twin.step.strand):
-                    yield key, twin
+    def _successors(self, scope: Scope) -> list[str | None]:
+        return self._after[scope.last_legacy.idempotency_key] if scope.last_legacy else []
 
     def _check_was_not_taken_early(self, scope: Scope, step: Step, look: _Look) -> None:
         """Fails the run if what seemed a detour was not one, so that this task has used the call's legacy already."""
-        for key in self._after[scope.last_legacy.idempotency_key] if scope.last_legacy else ():
+        for key in self._successors(scope):
             if self._takers.get(key) == scope.path and self._looks[key] == look:
                 self._journal.diverge(
                     f"The retry gave the result of this call of the {step.label} to an earlier call that looks the "
@@ -235,13 +236,19 @@ def _is_astray(tasks: Scope | Legacies, legacy: Legacy) -> bool:
     return tasks.astray_in > legacy.generation
 
 
-def _could_follow(scope: Scope, strand: str) -> bool:
-    """Whether a new task could be the earlier run's `strand`: a sibling, which no task of another name is there for."""
-    assert scope.parent
-    parent, _, old = strand.rpartition("/")
+def _could_begin_with(scope: Scope, legacy: Legacy) -> bool:
+    """Whether `legacy` began a sibling of this new task. A sibling of another name that runs again keeps its own."""
+    if scope.last_legacy or legacy.follows or not (scope.parent and _is_astray(scope.parent, legacy)):
+        return False
+    parent, _, old = legacy.step.strand.rpartition("/")
     is_namesake = old.partition("#")[0] == scope.path.rpartition("/")[2].partition("#")[0]
     is_spoken_for = not is_namesake and f"{scope.parent.path}/{old}" in scope.strands.paths
     return parent == _strand_of(scope.parent) and not is_spoken_for
+
+
+def _has_a_result(step: Step) -> bool:
+    """A request's answer is not in its step's record."""
+    return step.result is not None or bool(step.exception) or (bool(step.request_id) and step.label != "sleep")
 
 
 def _look_of(step: Step) -> _Look:
